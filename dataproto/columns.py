@@ -1,0 +1,168 @@
+"""What a column can be, and the one function that takes rows from it.
+
+A column is a dense tensor, a nested tensor, a NumPy array, or a `TensorDict` of further columns.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from dataproto import jagged
+from dataproto.errors import DataProtoError, RowIndexError
+
+Key = str | tuple[str, ...]
+Rows = slice | np.ndarray  # a slice with all its bounds and a positive step, or int64 positions
+
+_HUGE_PAGE_BYTES = 4 << 20
+
+
+def children(batch: Any) -> Mapping[str, Any]:
+    """The columns at the top of `batch`. Do not change the result."""
+    if type(batch) is TensorDict:
+        return batch._tensordict
+    return {} if batch is None else dict(batch.items())
+
+
+def leaves(batch: TensorDictBase | None, path: tuple[str, ...] = ()) -> Iterator[tuple[Key, Any]]:
+    for name, column in children(batch).items():
+        if isinstance(column, TensorDictBase):
+            yield from leaves(column, (*path, name))
+        else:
+            yield (*path, name) if path else name, column
+
+
+def assemble(columns: dict[str, Any], size: Sequence[int], device: Any = None) -> TensorDict:
+    """A `TensorDict` of columns that are known to fit; checking would cost more than slicing."""
+    return TensorDict._new_unsafe(columns, batch_size=torch.Size(size), device=device)
+
+
+def rebuild(columns: dict[str, Any], rows: int, like: TensorDictBase) -> TensorDict:
+    """`assemble`, for columns that were made by moving the rows of `like`."""
+    if any(isinstance(column, Tensor) and column.is_nested for column in columns.values()):
+        jagged.share_offsets(columns)
+    size = like.batch_size
+    return assemble(columns, (rows, *size[1:]) if len(size) > 1 else (rows,), like.device)
+
+
+def shallow_copy(batch: TensorDictBase) -> TensorDict:
+    """An unlocked `TensorDict` of the same tensors."""
+    columns = {
+        name: column if isinstance(column, Tensor) else shallow_copy(column)
+        for name, column in children(batch).items()
+    }
+    return assemble(columns, batch.batch_size, batch.device)
+
+
+def object_column(rows: Sequence[Any]) -> np.ndarray:
+    """One object a row, whatever the objects are."""
+    return np.fromiter(rows, dtype=object, count=len(rows))
+
+
+def is_large(tensor: Tensor, rows: int) -> bool:
+    """Whether `rows` rows like this tensor's are best put in memory from `allocate`."""
+    nbytes = rows * math.prod(tensor.shape[1:]) * tensor.element_size()
+    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
+    return nbytes >= _HUGE_PAGE_BYTES and plain and not tensor.requires_grad
+
+
+def allocate(like: Tensor, rows: int) -> Tensor:
+    # NumPy asks the kernel for huge pages and torch does not, which makes the first write to a
+    # large block about three times as fast.
+    shape = (rows, *like.shape[1:])
+    memory = np.empty(math.prod(shape) * like.element_size(), dtype=np.uint8)
+    return torch.from_numpy(memory).view(like.dtype).view(shape)
+
+
+def count(rows: Rows) -> int:
+    return len(range(rows.start, rows.stop, rows.step)) if isinstance(rows, slice) else len(rows)
+
+
+def take(column: Any, rows: Rows) -> Any:
+    """Some rows of a column: a view for a slice, a copy for positions."""
+    if isinstance(column, Tensor):
+        if column.is_nested:
+            return jagged.take(column, rows)
+        if isinstance(rows, slice):
+            return column[rows]
+        index = torch.from_numpy(rows)
+        if is_large(column, len(rows)):
+            return torch.index_select(column, 0, index, out=allocate(column, len(rows)))
+        if column.is_cpu and column.dim() > 1:
+            return column.index_select(0, index)  # faster, but not for every dtype and device
+        return column[index]
+    if isinstance(column, np.ndarray):
+        return column[rows]
+    taken = {name: take(child, rows) for name, child in children(column).items()}
+    return rebuild(taken, count(rows), column)
+
+
+def cut(column: Any, slices: list[slice]) -> Sequence[Any]:
+    """`take` for consecutive slices that cover the column, which torch can do in one step."""
+    if isinstance(column, TensorDictBase):
+        pieces = {name: cut(child, slices) for name, child in children(column).items()}
+        return [
+            rebuild({name: each[part] for name, each in pieces.items()}, count(rows), column)
+            for part, rows in enumerate(slices)
+        ]
+    if column.is_nested or column.requires_grad:
+        return [take(column, rows) for rows in slices]
+    return column.split_with_sizes([rows.stop - rows.start for rows in slices])
+
+
+def moved(batch: TensorDictBase, device: torch.device) -> TensorDict:
+    columns = {
+        name: column.to(device) if isinstance(column, Tensor) else moved(column, device)
+        for name, column in children(batch).items()
+    }
+    jagged.share_offsets(columns)
+    # "cuda" must become "cuda:0" here too, or tensordict would take the two for different.
+    return assemble(columns, batch.batch_size, torch.empty(0, device=device).device)
+
+
+def resolve(index: Any, length: int) -> Rows:
+    """Check an index by NumPy's rules, and put it in the form that `take` needs."""
+    if isinstance(index, slice):
+        try:
+            start, stop, step = index.indices(length)
+        except (TypeError, ValueError) as error:
+            raise DataProtoError(f"Cannot take the rows {index}: {error}.") from error
+        return slice(start, max(start, stop), step) if step > 0 else np.arange(start, stop, step)
+    array = as_array(index)
+    if array.ndim != 1 or (array.dtype.kind not in "biu" and array.size):
+        hint = " For a column, use .batch[name]." if isinstance(index, str) else ""
+        raise DataProtoError(
+            "Rows are chosen by an integer, a slice, or a flat list, array or tensor of integers "
+            f"or of booleans, not by {type(index).__name__} ({array.dtype}, shape {array.shape})."
+            + hint
+        )
+    if array.dtype.kind == "b":
+        if len(array) != length:
+            raise RowIndexError(f"The mask has {len(array)} values, but there are {length} rows.")
+        return np.flatnonzero(array)
+    low, high = (int(array.min()), int(array.max())) if array.size else (0, -1)
+    if low < -length or high >= length:
+        wrong = high if high >= length else low
+        raise RowIndexError(f"There is no row {wrong} in a batch of {length} rows.")
+    positions = array.astype(np.int64)
+    return positions % length if low < 0 else positions
+
+
+def as_array(given: Any) -> np.ndarray:
+    """Row numbers or counts as an array; anything unfit comes back with dtype object."""
+    try:
+        array = given.numpy(force=True) if isinstance(given, Tensor) else np.asarray(given)
+        return np.asarray(array.tolist()) if array.dtype == object else array
+    except (TypeError, ValueError):
+        return np.empty((), dtype=object)
+
+
+def even_slices(length: int, parts: int) -> list[slice]:
+    """Consecutive slices whose sizes differ by at most one, the larger first."""
+    size, larger = divmod(length, parts)
+    bounds = [part * size + min(part, larger) for part in range(parts + 1)]
+    return [slice(bounds[part], bounds[part + 1], 1) for part in range(parts)]

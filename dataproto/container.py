@@ -1,0 +1,576 @@
+"""`DataProto`: rows of tensors and objects, with their settings and measurements."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, SupportsIndex, overload
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from dataproto import columns, display, joining, storage, tensordicts, wire
+from dataproto.columns import Key, Rows, children
+from dataproto.equality import equal
+from dataproto.errors import DataProtoError, RowIndexError
+from dataproto.item import DataProtoItem
+from dataproto.meta import AUTO_PADDING_KEY, copy_meta, join_meta
+from dataproto.metrics.record import Metrics, MetricsLike
+from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
+
+Slice = slice  # Inside the class, `slice` is a method.
+
+
+class DataProtoConfig:
+    """`auto_padding = True` dispatches every batch as if its method had `pad=True`."""
+
+    auto_padding: bool = False
+
+
+class DataProto:
+    """A batch.
+
+    - `batch`: a `TensorDict` of per-row tensors, dense or jagged, or None.
+    - `non_tensor_batch`: per-row NumPy arrays. A list becomes one object a row.
+    - `meta_info`: settings for the whole batch.
+    - `metrics`: measurements, each counted once however the batch is cut and rejoined.
+    """
+
+    batch: Any
+    non_tensor_batch: dict[str, Any]
+    meta_info: dict[str, Any]
+    _metrics: Metrics
+    _row_mask: Tensor | None  # None while no row is filler
+
+    def __init__(
+        self,
+        batch: TensorDictBase | Mapping[Any, Any] | None = None,
+        non_tensor_batch: Mapping[str, Any] | None = None,
+        meta_info: Mapping[str, Any] | None = None,
+        metrics: MetricsLike | None = None,
+    ) -> None:
+        self.batch = as_batch(batch)
+        self.non_tensor_batch = _as_dict("non_tensor_batch", non_tensor_batch)
+        self.meta_info = copy_meta(_as_dict("meta_info", meta_info))
+        self._metrics = Metrics(metrics)
+        self._row_mask = None
+        self._length()
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._metrics
+
+    @metrics.setter
+    def metrics(self, values: MetricsLike | None) -> None:
+        self._metrics = Metrics(values)
+
+    @property
+    def row_mask(self) -> Tensor:
+        """False for the filler rows that padding added."""
+        device = next((column.device for _, column in columns.leaves(self.batch)), None)
+        if self._row_mask is None:
+            return torch.ones(len(self), dtype=torch.bool, device=device)
+        return self._row_mask.to(device, copy=True, non_blocking=True)
+
+    # Constructing
+
+    @classmethod
+    def from_dict(
+        cls,
+        tensors: Mapping[Any, Any] | None = None,
+        non_tensors: Mapping[str, Any] | None = None,
+        meta_info: Mapping[str, Any] | None = None,
+        num_batch_dims: int = 1,
+        auto_padding: bool = False,
+        *,
+        metrics: MetricsLike | None = None,
+    ) -> Self:
+        if num_batch_dims != 1:
+            raise DataProtoError(
+                f"A batch has one batch dimension, not {num_batch_dims}. Flatten the others."
+            )
+        if isinstance(tensors, TensorDictBase):
+            tensors = children(tensors)
+        data = cls(tensors, non_tensors, meta_info, metrics)
+        if auto_padding:
+            data.meta_info[AUTO_PADDING_KEY] = True
+        return data
+
+    @classmethod
+    def from_single_dict(
+        cls,
+        data: Mapping[str, Any],
+        meta_info: Mapping[str, Any] | None = None,
+        auto_padding: bool = False,
+        *,
+        metrics: MetricsLike | None = None,
+    ) -> Self:
+        """Tensors go to `batch`; arrays and lists go to `non_tensor_batch`."""
+        tensors = {name: v for name, v in data.items() if isinstance(v, Tensor | TensorDictBase)}
+        others = {name: value for name, value in data.items() if name not in tensors}
+        return cls.from_dict(tensors, others, meta_info, auto_padding=auto_padding, metrics=metrics)
+
+    @classmethod
+    def from_tensordict(
+        cls,
+        tensor_dict: TensorDictBase,
+        meta_info: Mapping[str, Any] | None = None,
+        num_batch_dims: int = 1,
+        *,
+        metrics: MetricsLike | None = None,
+    ) -> Self:
+        """The inverse of `to_tensordict`."""
+        batch, non_tensors, settings, carried = tensordicts.take_apart(tensor_dict)
+        settings |= meta_info or {}
+        data = cls.from_dict(batch, non_tensors, settings, num_batch_dims, metrics=carried)
+        data.metrics.merge(metrics or {})
+        return data
+
+    @classmethod
+    def concat(cls, data: Iterable[DataProto], pad_values: Mapping[Key, Any] | None = None) -> Self:
+        """Join batches by row. Columns named in `pad_values` are right-padded to the widest."""
+        if isinstance(data, DataProto):
+            raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
+        return cls._concat(dict(enumerate(data)), pad_values or {})
+
+    @classmethod
+    def load_from_disk(cls, filepath: str | os.PathLike[str], allow_pickle: bool = False) -> Self:
+        """Read a saved batch. `allow_pickle` lets the file run code: use it for your own only."""
+        data = cls._of(*storage.load(filepath, allow_pickle))
+        data._length()
+        return data
+
+    # Rows: a slice shares memory with its batch, and any other choice is a copy
+
+    @overload
+    def __getitem__(self, item: int) -> DataProtoItem: ...
+    @overload
+    def __getitem__(self, item: Slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
+    def __getitem__(self, item: Any) -> DataProtoItem | Self:
+        if isinstance(item, Tensor | np.ndarray) and not item.ndim:
+            item = item.item()
+        if isinstance(item, numbers.Integral) and not isinstance(item, bool):
+            return self._item(int(item))
+        return self._take(columns.resolve(item, self._length()))
+
+    def __iter__(self) -> Iterator[DataProtoItem]:
+        return map(self._item, range(len(self)))
+
+    def slice(
+        self, start: int | None = None, end: int | None = None, step: int | None = None
+    ) -> Self:
+        return self[start:end:step]
+
+    def select_idxs(self, idxs: Sequence[int] | np.ndarray | Tensor) -> Self:
+        return self._take(columns.resolve(idxs, self._length()))
+
+    def chunk(self, chunks: int) -> list[Self]:
+        """Exactly `chunks` parts whose sizes differ by at most one, the larger first."""
+        slices = columns.even_slices(self._length(), whole_number("chunks", chunks, 1))
+        return self._cut(slices)
+
+    def split(self, split_size: int) -> list[Self]:
+        """Parts of `split_size` rows, but for the last. A batch of no rows is one part."""
+        length, size = self._length(), whole_number("split_size", split_size, 1)
+        starts = range(0, max(length, 1), size)
+        return self._cut([slice(start, min(start + size, length), 1) for start in starts])
+
+    def repeat(self, repeat_times: int = 2, interleave: bool = True) -> Self:
+        """Rows a, b become a, a, b, b; or a, b, a, b without `interleave`."""
+        rows, times = np.arange(self._length()), whole_number("repeat_times", repeat_times, 0)
+        return self._take(rows.repeat(times) if interleave else np.tile(rows, times))
+
+    def sample_level_repeat(self, repeat_times: Sequence[int] | np.ndarray | Tensor) -> Self:
+        """Each row as many times as its own count says."""
+        length, times = self._length(), columns.as_array(repeat_times)
+        if times.shape != (length,) or (
+            length and (times.dtype.kind not in "iu" or min(times) < 0)
+        ):
+            raise DataProtoError(
+                f"repeat_times must be {length} whole numbers, one a row and none negative."
+            )
+        return self._take(np.arange(length).repeat(times.astype(np.int64)))
+
+    def group_by(self, key: Key) -> dict[Any, Self]:
+        """The rows of each value of a column, in first-seen order."""
+        groups: dict[Any, list[int]] = {}
+        for row, value in enumerate(self._column(key).tolist()):
+            try:
+                groups.setdefault(np.nan if equal(value, np.nan) else value, []).append(row)
+            except TypeError as error:
+                raise DataProtoError(
+                    f"Cannot group by {key!r}: row {row} holds a {type(value).__name__}. "
+                    "Use a column of numbers, text or tuples."
+                ) from error
+        return {value: self[rows] for value, rows in groups.items()}
+
+    def make_iterator(
+        self,
+        mini_batch_size: int,
+        epochs: int,
+        seed: int | None = None,
+        dataloader_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Self]:
+        """Mini-batches, the last maybe smaller. To shuffle, pass `{"shuffle": True}`."""
+        size = whole_number("mini_batch_size", mini_batch_size, 1)
+        epochs = whole_number("epochs", epochs, 0)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        options = {"generator": generator, **(dataloader_kwargs or {})}
+        rows: Any = range(self._length())
+        loader = DataLoader(rows, batch_size=size, **options) if rows else ()
+        return (self[indices] for _ in range(epochs) for indices in loader)
+
+    def reorder(self, indices: Sequence[int] | np.ndarray | Tensor) -> None:
+        """`select_idxs`, in place."""
+        self._set_rows(self.select_idxs(indices))
+
+    def padding(self, padding_size: int, padding_candidate: str = "") -> None:
+        """Append filler in place: copies of the last row, or of the "first"."""
+        if padding_candidate not in ("", "first", "last"):
+            raise DataProtoError(
+                f"padding_candidate must be 'first' or 'last', not {padding_candidate!r}."
+            )
+        size = whole_number("padding_size", padding_size, 0)
+        if size:
+            self._set_rows(self._with_filler([0 if padding_candidate == "first" else -1] * size))
+
+    # Columns
+
+    def select(
+        self,
+        batch_keys: Iterable[Key] | None = None,
+        non_tensor_batch_keys: Iterable[str] | None = None,
+        meta_info_keys: Iterable[str] | None = None,
+        deepcopy: bool = False,
+    ) -> Self:
+        """A batch of the named keys that shares their tensors. None keeps all of a field.
+
+        As in verl, a missing tensor raises, and another missing key is passed over.
+        """
+        data = self._shallow_copy()
+        if batch_keys is not None:
+            keys = self._tensor_keys(batch_keys)
+            data.batch = None if self.batch is None else data.batch.select(*keys)
+        data.non_tensor_batch = _only(data.non_tensor_batch, non_tensor_batch_keys)
+        data.meta_info = _only(data.meta_info, meta_info_keys)
+        if deepcopy:
+            data.non_tensor_batch = copy.deepcopy(data.non_tensor_batch)
+            data.meta_info = copy.deepcopy(data.meta_info)
+        return data
+
+    def pop(
+        self,
+        batch_keys: Iterable[Key] | None = None,
+        non_tensor_batch_keys: Iterable[str] | None = None,
+        meta_info_keys: Iterable[str] | None = None,
+    ) -> Self:
+        """Move the named keys to a new batch. The metrics stay here."""
+        tensors = self._tensor_keys(batch_keys)
+        arrays = _present("non_tensor_batch", self.non_tensor_batch, non_tensor_batch_keys)
+        settings = _present("meta_info", self.meta_info, meta_info_keys)
+        taken = self.select(tensors, arrays, settings)
+        taken._metrics = Metrics()
+        if tensors:
+            self.batch = columns.shallow_copy(self.batch).exclude(*tensors)
+        else:
+            taken.batch = None
+        for name in arrays:
+            del self.non_tensor_batch[name]
+        for name in settings:
+            del self.meta_info[name]
+        return taken
+
+    def pop_metrics(self) -> Metrics:
+        """Take the metrics off this batch."""
+        taken, self._metrics = self._metrics, Metrics()
+        return taken
+
+    def rename(
+        self,
+        old_keys: str | Iterable[Key] | None = None,
+        new_keys: str | Iterable[Key] | None = None,
+    ) -> Self:
+        """Rename columns in place, all at once, so that two can swap."""
+        old, new = key_list(old_keys), key_list(new_keys)
+        if not len(old) == len(new) == len(set(old)) == len(set(new)):
+            raise DataProtoError(f"Cannot rename {old} to {new}: give each column one new name.")
+        tensors = [key for key in old if self._has_tensor(key)]
+        renamed = self._shallow_copy()
+        taken = renamed.pop(tensors, [key for key in old if key not in tensors])
+        for old_key, new_key in zip(old, new):
+            if renamed._has_tensor(new_key) or new_key in renamed.non_tensor_batch:
+                raise DataProtoError(
+                    f"Cannot rename {old_key!r} to {new_key!r}, which exists. Pop that one first."
+                )
+            if old_key in tensors:
+                renamed.batch.set(new_key, taken.batch.get(old_key))
+            else:
+                renamed.non_tensor_batch[new_key] = taken.non_tensor_batch[old_key]
+        self._set_rows(renamed)
+        return self
+
+    def union(self, other: DataProto) -> Self:
+        """Add the columns, settings and metrics of `other`, in place. What both have must agree."""
+        if not isinstance(other, DataProto):
+            raise DataProtoError(
+                f"Cannot union a batch with a {type(other).__name__}. "
+                "With a future, write future.union(batch), or batch.union(future.get())."
+            )
+        ours, theirs = self._length(), other._length()
+        both = [data for data in (self, other) if data._has_columns()]
+        if len(both) == 2 and ours != theirs:
+            raise DataProtoError(f"Cannot union batches of {ours} and {theirs} rows.")
+        batch = self.batch
+        if children(other.batch):
+            tensors = joining.union_tables(children(batch), children(other.batch))
+            same_device = not children(batch) or batch.device == other.batch.device
+            like = other.batch if same_device else columns.assemble({}, (theirs,))
+            batch = columns.rebuild(tensors, theirs, like)
+        elif other.non_tensor_batch and not children(batch):
+            batch = None
+        arrays = joining.union_tables(self.non_tensor_batch, other.non_tensor_batch)
+        meta_info = join_meta({0: self.meta_info, 1: other.meta_info}, "union")
+        self._metrics.merge(other._metrics)  # The last step that can fail, and it fails whole.
+        self.batch = batch
+        self.non_tensor_batch.update(arrays)
+        self.meta_info.update(meta_info)
+        masks = [data._row_mask for data in both if data._row_mask is not None]
+        self._row_mask = masks[0] & masks[-1] if masks else None
+        return self
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """Move the tensor columns, in place."""
+        if self.batch is not None:
+            self.batch = columns.moved(self.batch, torch.device(device))
+        return self
+
+    # Reading
+
+    def __len__(self) -> int:
+        if self.non_tensor_batch and not children(self.batch):
+            return len(next(iter(self.non_tensor_batch.values())))
+        return 0 if self.batch is None else self.batch.batch_size[0]
+
+    def equals(self, other: object) -> bool:
+        """Whether all four fields have equal values. NaN equals NaN."""
+        return (
+            isinstance(other, DataProto)
+            and (self._length() == other._length() or not self._has_columns())
+            and equal(children(self.batch), children(other.batch))
+            and equal(self.non_tensor_batch, other.non_tensor_batch)
+            and equal(copy_meta(self.meta_info), copy_meta(other.meta_info))
+            and self._metrics == other._metrics
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self.equals(other)
+
+    def check_consistency(self) -> None:
+        """Raise unless every column has as many rows."""
+        self._length()
+
+    def is_padding_enabled(self) -> bool:
+        return bool(self.meta_info.get(AUTO_PADDING_KEY) or DataProtoConfig.auto_padding)
+
+    def to_tensordict(self) -> TensorDictBase:
+        """One `TensorDict`, with the other fields as non-tensor entries."""
+        return tensordicts.put_together(self._length(), *self._shallow_copy()._fields()[:4])
+
+    def get_data_info(self) -> str:
+        return repr(self)
+
+    def print_size(self, prefix: str = "") -> None:
+        print(display.sizes(self._shallow_copy(), prefix))
+
+    def __repr__(self) -> str:
+        return display.table(self)
+
+    def save_to_disk(self, filepath: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which appears whole or not at all."""
+        storage.save(filepath, self._shallow_copy()._fields())
+
+    def __copy__(self) -> Self:
+        return self._shallow_copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        data = self._take(np.arange(self._length()))
+        data.non_tensor_batch = copy.deepcopy(self.non_tensor_batch, memo)
+        data.meta_info = copy.deepcopy(self.meta_info, memo)
+        return data
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        batch, arrays, meta_info, metrics, row_mask = self._shallow_copy()._fields()
+        encoded = {name: wire.encode(array, int(protocol)) for name, array in arrays.items()}
+        batch = None if batch is None else wire.encode(batch, int(protocol))
+        return self._decode, (batch, encoded, *wire.compact((meta_info, metrics, row_mask)))
+
+    # Private
+
+    @classmethod
+    def _of(
+        cls,
+        batch: TensorDictBase | None,
+        non_tensor_batch: dict[str, Any],
+        meta_info: dict[str, Any],
+        metrics: Metrics,
+        row_mask: Tensor | None,
+    ) -> Self:
+        """A batch of fields that are known to be sound, and are nobody else's."""
+        data = cls.__new__(cls)
+        data.batch, data.non_tensor_batch, data.meta_info = batch, non_tensor_batch, meta_info
+        data._metrics, data._row_mask = metrics, row_mask
+        return data
+
+    @classmethod
+    def _decode(cls, batch: wire.Encoded | None, arrays: dict[str, Any], *rest: Any) -> Self:
+        decoded = {name: wire.decode(array) for name, array in arrays.items()}
+        return cls._of(None if batch is None else wire.decode(batch), decoded, *rest)
+
+    @classmethod
+    def _concat(
+        cls,
+        parts: Mapping[int, DataProto],
+        pad_values: Mapping[Key, Any],
+        order: np.ndarray | None = None,
+    ) -> Self:
+        """`concat` of parts by their numbers, with the rows then put in `order`."""
+        metrics = Metrics()
+        for number, part in parts.items():
+            if not isinstance(part, DataProto):
+                raise DataProtoError(f"Cannot concat: part {number} is a {type(part).__name__}.")
+            metrics.merge(part._metrics)
+        meta_info = join_meta({n: part.meta_info for n, part in parts.items()}, "concat")
+        length = {number: part._length() for number, part in parts.items()}
+        full = {number: part for number, part in parts.items() if part._has_columns()}
+        if not full:
+            batch = columns.assemble({}, (sum(length.values()),)) if any(length.values()) else None
+            return cls._of(batch, {}, meta_info, metrics, None)
+        first = next(iter(full.values()))
+        for key in pad_values:
+            first._column(key)
+        tables = {number: children(part.batch) for number, part in full.items()}
+        tensors = joining.concat_tables(tables, "batch", pad_values, order)
+        tables = {number: part.non_tensor_batch for number, part in full.items()}
+        arrays = joining.concat_tables(tables, "non_tensor_batch", pad_values, order)
+        rows = sum(length[number] for number in full)
+        batch = None if first.batch is None else columns.rebuild(tensors, rows, first.batch)
+        row_mask = None
+        if any(part._row_mask is not None for part in full.values()):
+            row_mask = torch.cat([part._real_rows() for part in full.values()])
+            row_mask = row_mask if order is None else columns.take(row_mask, order)
+        return cls._of(batch, arrays, meta_info, metrics, row_mask)
+
+    def _fields(self) -> storage.Fields:
+        return self.batch, self.non_tensor_batch, self.meta_info, self._metrics, self._row_mask
+
+    def _length(self) -> int:
+        """`len`, after checking the fields, which users may have assigned to."""
+        self.batch = as_batch(self.batch)
+        length = checked_length(self.batch, self.non_tensor_batch)
+        if self._row_mask is not None and len(self._row_mask) != length:
+            if self._has_columns():
+                raise DataProtoError(
+                    f"This batch was padded to {len(self._row_mask)} rows, but its columns were "
+                    f"replaced by ones of {length}. Unpad it first, or build a new batch."
+                )
+            self._row_mask = None
+        return length
+
+    def _has_columns(self) -> bool:
+        return bool(self.non_tensor_batch or children(self.batch))
+
+    def _has_tensor(self, key: Key) -> bool:
+        column = self.batch
+        for name in key if isinstance(key, tuple) else (key,):
+            column = children(column).get(name) if isinstance(column, TensorDictBase) else None
+        return column is not None
+
+    def _column(self, key: Key) -> Any:
+        self._length()
+        if self._has_tensor(key):
+            return self.batch.get(key)
+        if key not in self.non_tensor_batch:
+            raise missing("this batch", key, [*children(self.batch), *self.non_tensor_batch])
+        return self.non_tensor_batch[key]
+
+    def _tensor_keys(self, keys: Iterable[Key] | None) -> list[Key]:
+        keys = key_list(keys)
+        for key in keys:
+            if not self._has_tensor(key):
+                raise missing("batch", key, children(self.batch))
+        return keys
+
+    def _real_rows(self) -> Tensor:
+        if self._row_mask is None:
+            return torch.ones(len(self), dtype=torch.bool, device="cpu")
+        return self._row_mask
+
+    def _with_rows(self, batch: Any, arrays: dict[str, Any], row_mask: Tensor | None) -> Self:
+        return self._of(batch, arrays, copy_meta(self.meta_info), self._metrics.copy(), row_mask)
+
+    def _shallow_copy(self) -> Self:
+        self._length()
+        batch = None if self.batch is None else columns.shallow_copy(self.batch)
+        return self._with_rows(batch, dict(self.non_tensor_batch), self._row_mask)
+
+    def _take(self, rows: Rows) -> Self:
+        return self._with_rows(
+            None if self.batch is None else columns.take(self.batch, rows),
+            {name: array[rows] for name, array in self.non_tensor_batch.items()},
+            None if self._row_mask is None else columns.take(self._row_mask, rows),
+        )
+
+    def _cut(self, slices: list[Slice]) -> list[Self]:
+        batches = [None] * len(slices) if self.batch is None else columns.cut(self.batch, slices)
+        return [
+            self._with_rows(
+                batch,
+                {name: array[rows] for name, array in self.non_tensor_batch.items()},
+                None if self._row_mask is None else self._row_mask[rows],
+            )
+            for batch, rows in zip(batches, slices)
+        ]
+
+    def _item(self, row: int) -> DataProtoItem:
+        length = self._length()
+        if not -length <= row < length:
+            raise RowIndexError(f"There is no row {row} in a batch of {length} rows.")
+        item = DataProtoItem(meta_info=copy_meta(self.meta_info), metrics=self._metrics.copy())
+        item._read_row(self.batch, self.non_tensor_batch, row % length)
+        item._is_real = self._row_mask is None or bool(self._row_mask[row])
+        return item
+
+    def _with_filler(self, copies_of: Sequence[int] | np.ndarray) -> Self:
+        length = self._length()
+        if not length:
+            raise DataProtoError("Cannot pad a batch that has no rows to copy.")
+        padded = self._take(np.concatenate([np.arange(length), np.mod(copies_of, length)]))
+        padded._row_mask = padded._real_rows() & (torch.arange(len(padded), device="cpu") < length)
+        return padded
+
+    def _set_rows(self, source: DataProto) -> None:
+        self.batch, self.non_tensor_batch = source.batch, source.non_tensor_batch
+        self._row_mask = source._row_mask
+
+
+def _as_dict(field: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise DataProtoError(f"{field} must be a dict, not a {type(given).__name__}.")
+    return {} if given is None else dict(given)
+
+
+def _only(values: dict[str, Any], keys: Iterable[str] | None) -> dict[str, Any]:
+    return values if keys is None else {key: values[key] for key in key_list(keys) if key in values}
+
+
+def _present(field: str, values: dict[str, Any], keys: Iterable[str] | None) -> list[str]:
+    keys = list(dict.fromkeys(key_list(keys)))
+    for key in keys:
+        if key not in values:
+            raise missing(field, key, values)
+    return keys

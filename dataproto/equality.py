@@ -1,0 +1,103 @@
+"""Equality by value, for anything that a batch can hold. NaN equals NaN."""
+
+import numbers
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from dataproto import jagged
+from dataproto.columns import children
+
+_ATOMS = {str, bytes, int, bool, type(None)}
+_Open = dict[tuple[int, int], Any]  # pairs met so far, kept alive so that their ids stay theirs
+
+
+def equal(a: Any, b: Any, met: _Open | None = None) -> bool:
+    if a is b:
+        return True
+    if type(a) in _ATOMS and type(b) in _ATOMS:
+        return a == b
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and _tensors(a, b)
+    if isinstance(a, numbers.Number | np.generic) and isinstance(b, numbers.Number | np.generic):
+        return bool(a == b or (a != a and b != b))
+    met = {} if met is None else met
+    if (id(a), id(b)) in met:  # A cycle. Any difference is found where the pair was first met.
+        return True
+    met[id(a), id(b)] = a, b
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and _arrays(a, b, met)
+    if isinstance(a, TensorDictBase) and isinstance(b, TensorDictBase):
+        a, b = children(a), children(b)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return set(a.keys()) == set(b.keys()) and all(equal(a[key], b[key], met) for key in a)
+    for kind in (list, tuple):
+        if isinstance(a, kind) and isinstance(b, kind):
+            return _sequences(a, b, met)
+    return _objects(a, b, met)
+
+
+def _sequences(a: Any, b: Any, met: _Open) -> bool:
+    if len(a) != len(b):
+        return False
+    if {*map(type, a), *map(type, b)} <= _ATOMS:
+        return a == b
+    return all(equal(x, y, met) for x, y in zip(a, b))
+
+
+def _tensors(a: Tensor, b: Tensor) -> bool:
+    if a.dtype != b.dtype or a.is_nested != b.is_nested:
+        return False
+    if jagged.is_jagged(a) and jagged.is_jagged(b):
+        ours, theirs = jagged.flatten(a), jagged.flatten(b)
+        same_rows = ours.offsets.tolist() == theirs.offsets.tolist() and ours.axis == theirs.axis
+        return same_rows and _tensors(ours.values, theirs.values)
+    if a.is_nested:
+        return _sequences(a.unbind(), b.unbind(), {})
+    if a.shape != b.shape:
+        return False
+    a, b = a.to_dense(), b.to_dense().to(a.device)
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _arrays(a: np.ndarray, b: np.ndarray, met: _Open) -> bool:
+    if a.shape != b.shape:
+        return False
+    if a.dtype.hasobject or b.dtype.hasobject or a.dtype.names:
+        return _sequences(a.ravel().tolist(), b.ravel().tolist(), met)
+    if a.dtype != b.dtype and not (a.dtype.kind == b.dtype.kind and a.dtype.kind in "US"):
+        return False
+    return np.array_equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _objects(a: Any, b: Any, met: _Open) -> bool:
+    """Equal if `==` says so, or if pickle would save the same: a tokenizer equals its copy."""
+    try:
+        if (a == b) is True:
+            return True
+    except Exception:  # `==` of a dataclass that holds arrays, say
+        pass
+    if type(a) is not type(b) or isinstance(a, type):
+        return False
+    try:
+        ours, theirs = _state(a), _state(b)
+    except Exception:
+        return False
+    return equal(ours, theirs, met)
+
+
+def _state(value: Any) -> list[Any]:
+    if isinstance(value, types.FunctionType):  # A lambda comes back from a worker as a new one.
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
+    if isinstance(value, str | bytes):
+        raise TypeError("== has the last word on text")
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        raise TypeError("a global is equal only to itself")
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

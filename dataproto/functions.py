@@ -1,0 +1,77 @@
+"""The free functions that verl's programs import beside the container."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from dataproto import joining
+from dataproto.container import DataProto
+from dataproto.errors import DataProtoError
+from dataproto.item import DataProtoItem
+from dataproto.metrics.record import Metrics
+from dataproto.metrics.series import Series
+from dataproto.validation import whole_number
+
+
+def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataProto, int]:
+    """A new batch with filler rows, cycling from row 0, up to a multiple; and their number."""
+    pad_size = -len(data) % whole_number("size_divisor", size_divisor, 1)
+    return data._with_filler(np.arange(pad_size)) if pad_size else data.select(), pad_size
+
+
+def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
+    if whole_number("pad_size", pad_size, 0) > len(data):
+        raise DataProtoError(f"Cannot take {pad_size} rows of padding off {len(data)} rows.")
+    return data[: len(data) - pad_size]
+
+
+def collate_fn(items: Iterable[DataProtoItem]) -> DataProto:
+    """Rows back into a batch, with the kinds of column that they came from."""
+    rows = []
+    for item in items:
+        if not isinstance(item, DataProtoItem):
+            raise DataProtoError(f"collate_fn takes rows, batch[i], not a {type(item).__name__}.")
+        row = DataProto(*item._as_columns(), item.meta_info, item.metrics)
+        row._row_mask = None if item._is_real else torch.zeros(1, dtype=torch.bool, device="cpu")
+        rows.append(row)
+    return DataProto.concat(rows)
+
+
+def list_of_dict_to_dict_of_list(list_of_dict: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Each key's values, over the dicts that have it."""
+    lists: dict[str, list[Any]] = {}
+    for each in list_of_dict:
+        for key, value in each.items():
+            lists.setdefault(key, []).append(value)
+    return lists
+
+
+def append_to_dict(
+    data: MutableMapping[str, Any], new_data: Mapping[str, Any], prefix: str = ""
+) -> None:
+    """Append each value, or each item of a list, to its key's list. Metrics keep their weights."""
+    for key, value in new_data.items():
+        key = key if key.startswith(prefix) else prefix + key
+        if isinstance(data, Metrics):
+            data.merge({key: value})
+        elif isinstance(value, Series):
+            data[key] = Metrics({key: [data.get(key), value]})[key]
+        else:
+            data.setdefault(key, []).extend(value if isinstance(value, list) else [value])
+
+
+def union_tensor_dict(tensor_dict1: TensorDictBase, tensor_dict2: TensorDictBase) -> TensorDictBase:
+    """Add the second's columns to the first, or to a copy of it if it is locked."""
+    joined = DataProto(tensor_dict1).union(DataProto(tensor_dict2)).batch
+    return joined if tensor_dict1.is_locked else tensor_dict1.update(joined)
+
+
+def union_numpy_dict(
+    tensor_dict1: dict[str, np.ndarray], tensor_dict2: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Add the second's columns to the first. A shared one must be equal."""
+    tensor_dict1.update(joining.union_tables(tensor_dict1, tensor_dict2))
+    return tensor_dict1

@@ -1,0 +1,101 @@
+"""Nested tensors as flat values and offsets, the form in which their rows can be moved."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Flat(NamedTuple):
+    """Row `i` is `values[offsets[i] : offsets[i + 1]]`, with its first axis moved to `axis - 1`."""
+
+    values: Tensor
+    offsets: Tensor
+    axis: int  # the column's ragged dimension
+
+
+def is_jagged(column: object) -> bool:
+    return isinstance(column, Tensor) and column.layout == torch.jagged
+
+
+def ragged_axis(column: Tensor) -> int:
+    return next(axis for axis, size in enumerate(column.shape) if not isinstance(size, int))
+
+
+def flatten(column: Tensor) -> Flat:
+    """The rows of a nested tensor, end to end. One of strided layout loses its rows' shapes."""
+    if not is_jagged(column):
+        rows = [row.reshape(-1) for row in column.unbind()]
+        values = torch.cat(rows) if rows else torch.empty(0, dtype=column.dtype)
+        return Flat(values, _offsets(torch.tensor([len(row) for row in rows])), 1)
+    axis = ragged_axis(column)
+    offsets, lengths = column.offsets(), column.lengths()  # type: ignore[attr-defined]
+    values = column.values().movedim(axis - 1, 0)
+    if lengths is not None:  # made by `narrow`: there are gaps between the rows
+        return _gather(values, offsets[:-1], lengths, axis)
+    if offsets.is_cpu and (offsets[0] != 0 or offsets[-1] != len(values)):
+        return Flat(values[offsets[0] : offsets[-1]], offsets - offsets[0], axis)
+    return Flat(values, offsets, axis)
+
+
+def build(flat: Flat) -> Tensor:
+    # Without the longest length at hand, torch pads a jagged tensor to the sum of them all.
+    lengths = flat.offsets.diff().tolist() or [0]
+    return torch.nested.nested_tensor_from_jagged(
+        flat.values.movedim(0, flat.axis - 1).contiguous(),
+        flat.offsets,
+        jagged_dim=flat.axis,
+        min_seqlen=min(lengths),
+        max_seqlen=max(lengths),
+    )
+
+
+def from_rows(rows: Sequence[Tensor], like: Tensor) -> Tensor:
+    """A nested tensor of strided layout, which has no flat form that keeps its shapes."""
+    return torch.nested.as_nested_tensor(list(rows), dtype=like.dtype, device=like.device)
+
+
+def take(column: Tensor, rows: slice | np.ndarray) -> Tensor:
+    if not is_jagged(column):
+        each = column.unbind()
+        return from_rows(each[rows] if isinstance(rows, slice) else [each[i] for i in rows], column)
+    values, offsets, axis = flatten(column)
+    if isinstance(rows, slice) and rows.step == 1:
+        kept = offsets[rows.start : rows.stop + 1]
+        return build(Flat(values[kept[0] : kept[-1]], kept - kept[0], axis))
+    index = rows if isinstance(rows, slice) else torch.from_numpy(rows)
+    return build(_gather(values, offsets[:-1][index], offsets.diff()[index], axis))
+
+
+def concat(columns: Sequence[Tensor]) -> Tensor:
+    if not is_jagged(columns[0]):
+        return from_rows([row for column in columns for row in column.unbind()], columns[0])
+    flats = [flatten(column) for column in columns]
+    offsets = _offsets(torch.cat([flat.offsets.diff() for flat in flats]))
+    return build(Flat(torch.cat([flat.values for flat in flats]), offsets, flats[0].axis))
+
+
+def share_offsets(columns: dict[str, Tensor]) -> None:
+    """Give jagged columns of equal lengths one offsets tensor, which torch needs for `a * b`."""
+    known: list[Tensor] = []
+    for name, column in columns.items():
+        if is_jagged(column) and not column.is_meta:
+            flat = flatten(column)
+            same = (o for o in known if o.device == column.device and torch.equal(o, flat.offsets))
+            offsets = next(same, None)
+            if offsets is None:
+                known.append(flat.offsets)
+            elif offsets is not flat.offsets:
+                columns[name] = build(flat._replace(offsets=offsets))
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
+
+
+def _gather(values: Tensor, starts: Tensor, lengths: Tensor, axis: int) -> Flat:
+    offsets = _offsets(lengths)
+    shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+    return Flat(values[shifts + torch.arange(len(shifts), device=shifts.device)], offsets, axis)

@@ -1,0 +1,175 @@
+"""Joining columns: by row (`concat`) and side by side (`union`)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from dataproto import columns, jagged
+from dataproto.columns import Key, children
+from dataproto.equality import equal
+from dataproto.errors import DataProtoError
+
+
+def concat_tables(
+    tables: Mapping[int, Mapping[str, Any]],
+    field: str,
+    pad_values: Mapping[Key, Any],
+    order: np.ndarray | None,
+    path: tuple[str, ...] = (),
+) -> dict[str, Any]:
+    """Join by row. `tables` is keyed by each part's number, which errors name.
+
+    With `order`, a permutation, row `i` of the result is row `order[i]` of the plain join.
+    """
+    first, names = next(iter(tables.items()))
+    for part, table in tables.items():
+        if table.keys() != names.keys():
+            name = next(n for n in (*names, *table) if n not in names or n not in table)
+            has, lacks = (first, part) if name in names else (part, first)
+            raise DataProtoError(
+                f"Cannot concat column {_key(path, name)!r} of {field}: part {has} has it and "
+                f"part {lacks} does not. Give every part the same columns, or select() them."
+            )
+    joined = {}
+    for name in names:
+        parts = {part: table[name] for part, table in tables.items()}
+        if all(isinstance(each, TensorDictBase) for each in parts.values()):
+            below = {part: children(each) for part, each in parts.items()}
+            nested = concat_tables(below, field, pad_values, order, (*path, name))
+            rows = sum(each.batch_size[0] for each in parts.values())
+            sizes = {each.batch_size[1:] for each in parts.values()}
+            like = names[name] if len(sizes) == 1 else columns.assemble({}, (0,))
+            joined[name] = columns.rebuild(nested, rows, like)
+        else:
+            joined[name] = _concat(_matched(_key(path, name), parts, pad_values), order)
+    return joined
+
+
+def union_tables(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Join side by side, into a new dict. A shared column must be equal."""
+    joined = dict(ours)
+    for name, column in theirs.items():
+        if name not in ours:
+            nested = isinstance(column, TensorDictBase)
+            joined[name] = columns.shallow_copy(column) if nested else column
+        elif isinstance(column, TensorDictBase) and isinstance(ours[name], TensorDictBase):
+            below = union_tables(children(ours[name]), children(column), (*path, name))
+            same = ours[name].batch_size == column.batch_size
+            joined[name] = columns.assemble(below, column.batch_size[: None if same else 1])
+        elif not equal(ours[name], column):
+            raise DataProtoError(
+                f"Cannot union: column {_key(path, name)!r} is in both batches, with different "
+                "values or dtypes. Rename or pop one of the two."
+            )
+    return joined
+
+
+def _key(path: tuple[str, ...], name: str) -> Key:
+    return (*path, name) if path else name
+
+
+def _form(column: Any) -> tuple[Any, Any, Any]:
+    """A column's type, the shape of a row, and its device: parts must agree in all three."""
+    if isinstance(column, Tensor):
+        if not column.is_nested:
+            return column.dtype, column.shape[1:], column.device
+        if jagged.is_jagged(column):
+            shape = tuple(size if isinstance(size, int) else "*" for size in column.shape[1:])
+            return f"jagged {column.dtype}", shape, column.device
+        return f"nested {column.dtype}", (), column.device
+    if isinstance(column, np.ndarray):
+        # Text of any length joins without loss, so its length is no part of its type.
+        text = {"U": "text", "S": "bytes"}.get(column.dtype.kind)
+        return text or column.dtype.name, column.shape[1:], None
+    return type(column).__name__, (), None
+
+
+def _matched(name: Key, parts: dict[int, Any], pad_values: Mapping[Key, Any]) -> list[Any]:
+    """The parts of one column, checked to be alike, and padded if that was asked for."""
+    forms = {part: _form(column) for part, column in parts.items()}
+    first, (dtype, shape, device) = next(iter(forms.items()))
+    uneven = False
+    for part, form in forms.items():
+        if form == forms[first]:
+            continue
+        if form[0] != dtype:
+            ours, theirs, fix = dtype, form[0], "Convert them to one type."
+        elif form[2] != device:
+            ours, theirs, fix = f"on {device}", f"on {form[2]}", "Move them to one device."
+        elif len(form[1]) != len(shape) or "*" in shape:
+            ours, theirs, fix = _width(shape), _width(form[1]), "Give their rows one shape."
+        elif name not in pad_values:
+            ours, theirs = _width(shape), _width(form[1])
+            fix = f"Pass pad_values={{{name!r}: ...}} to pad to the widest."
+        else:
+            uneven = True
+            continue
+        raise DataProtoError(
+            f"Cannot concat column {name!r}: part {first} is {ours}, part {part} is {theirs}. {fix}"
+        )
+    if not uneven:
+        return list(parts.values())
+    widest = [max(sizes) for sizes in zip(*(form[1] for form in forms.values()))]
+    return [_padded(name, column, widest, pad_values[name]) for column in parts.values()]
+
+
+def _width(shape: Sequence[Any]) -> str:
+    return f"{shape[0]} wide" if len(shape) == 1 else f"of row shape {tuple(shape)}"
+
+
+def _padded(name: Key, column: Any, widest: list[int], value: Any) -> Any:
+    shape = (len(column), *widest)
+    try:
+        if isinstance(column, Tensor):
+            inexact = column.is_floating_point() or column.is_complex()
+            fits = inexact or torch.full((), value, dtype=column.dtype).item() == value
+            padded: Any = column.new_full(shape, value)
+        else:
+            padded = np.full(shape, value, dtype=column.dtype)
+            fits = column.dtype.kind in "fcO" or bool((padded == value).all())
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        fits = False
+    if not fits:
+        raise DataProtoError(
+            f"Cannot pad column {name!r} with {value!r}, which {column.dtype} cannot hold."
+        )
+    padded[tuple(slice(size) for size in column.shape)] = column
+    return padded
+
+
+def _concat(parts: list[Any], order: np.ndarray | None) -> Any:
+    first = parts[0]
+    joined: Any
+    if isinstance(first, np.ndarray):
+        joined = np.concatenate(parts)
+    elif first.is_nested:
+        joined = jagged.concat(parts)
+    else:
+        rows = sum(part.shape[0] for part in parts)
+        if not columns.is_large(first, rows) or any(part.requires_grad for part in parts):
+            joined = torch.cat(parts)
+        elif order is None:
+            return torch.cat(parts, out=columns.allocate(first, rows))
+        else:
+            return _scattered(parts, order)
+    return joined if order is None else columns.take(joined, order)
+
+
+def _scattered(parts: list[Tensor], order: np.ndarray) -> Tensor:
+    """Write each row straight to its place, so that a large column is never held twice."""
+    joined, places, start = columns.allocate(parts[0], len(order)), np.argsort(order), 0
+    for part in parts:
+        target = _row_bytes(joined)
+        target[places[start : start + len(part)]] = _row_bytes(part.contiguous())
+        start += len(part)
+    return joined
+
+
+def _row_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.resolve_conj().resolve_neg().unsqueeze(-1).flatten(1).view(torch.uint8).numpy()

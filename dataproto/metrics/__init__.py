@@ -1,0 +1,1 @@
+"""Measurements that count once, and reduce to the same number however a batch was split."""

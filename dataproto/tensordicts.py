@@ -1,0 +1,62 @@
+"""A batch as one `TensorDict` with non-tensor entries, the form that verl's engines take."""
+
+from typing import Any
+
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase
+
+from dataproto import columns
+from dataproto.errors import DataProtoError
+from dataproto.metrics.record import Metrics
+
+_METRICS = "_dataproto_metrics"
+
+
+def put_together(
+    length: int,
+    batch: TensorDictBase | None,
+    arrays: dict[str, Any],
+    meta_info: dict[str, Any],
+    metrics: Metrics,
+) -> TensorDictBase:
+    result: Any = batch if columns.children(batch) else columns.assemble({}, (length,))
+    names = [*columns.children(batch), *arrays, *meta_info]
+    if twice := sorted({name for name in names if names.count(name) > 1}):
+        raise DataProtoError(f"Cannot make one TensorDict: {twice} are in two fields. Rename them.")
+    for name, array in arrays.items():
+        # tensordict cannot stack nothing.
+        rows = [NonTensorData(value, batch_size=[]) for value in array]
+        result.set(
+            name, NonTensorStack(*rows) if rows else NonTensorData(_NoRows(), batch_size=[0])
+        )
+    for name, value in {**meta_info, **({_METRICS: _Boxed(metrics)} if metrics else {})}.items():
+        boxed = _Boxed(value) if isinstance(value, Metrics) else value
+        result.set(name, NonTensorData(boxed, batch_size=[length]))
+    return result
+
+
+def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], Metrics]:
+    """The tensors, non-tensor columns, settings and metrics."""
+    if not isinstance(source, TensorDictBase):
+        raise DataProtoError(f"Expected a TensorDict, not a {type(source).__name__}.")
+    tensors, arrays, meta_info = {}, {}, {}
+    for name, value in columns.children(source).items():
+        if isinstance(value, NonTensorStack):
+            arrays[name] = columns.object_column(value.tolist())
+        elif not isinstance(value, NonTensorData):
+            tensors[name] = value
+        elif isinstance(value.data, _NoRows):
+            arrays[name] = columns.object_column([])
+        else:
+            meta_info[name] = value.data.metrics if isinstance(value.data, _Boxed) else value.data
+    return tensors, arrays, meta_info, meta_info.pop(_METRICS, Metrics())
+
+
+class _NoRows:
+    """Stands for a non-tensor column of a batch that has no rows."""
+
+
+class _Boxed:
+    """Keeps tensordict from taking a `Metrics`, which is a mapping, for nested columns."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self.metrics = metrics
