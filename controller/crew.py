@@ -1,0 +1,202 @@
+"""A group's processes from start to stop: the order of their calls, and what ends a wait."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from controller.backend import Backend, Handle, Ticket
+from controller.errors import WorkerDiedError, WorkerError, WorkerTimeoutError, name_ranks
+from controller.messages import Failure, Reply, Role
+from controller.packet import pack, unpack
+from dataproto import DataProtoError
+
+POLL_SECONDS = 0.05
+# After one rank fails, the others get this long. The error then names the lowest rank, as on the
+# local backend, and a death is not hidden by the errors that it causes in its peers.
+_GRACE_SECONDS = 0.5
+# How long a call waits for ranks that are still in a failed one, if the group has no timeout.
+_STRAGGLER_SECONDS = 30.0
+
+
+class Flight:
+    """A call that has been sent."""
+
+    def __init__(self, method: str, number: int, tickets: dict[int, Ticket]) -> None:
+        self.method, self.number, self.tickets = method, number, tickets
+        self.running = dict(tickets)
+        self.replies: dict[int, Reply] = {}
+        self.failures: dict[int, Failure] = {}
+
+
+class Crew:
+    def __init__(self, backend: Backend, size: int, timeout: float | None) -> None:
+        self.backend, self.size, self._timeout = backend, size, timeout
+        self.meshes: dict[str, list[dict[str, tuple[int, bool]]]] = {}  # by role, then by rank
+        self._fault: WorkerError | None = None
+        self._stopped: str | None = None
+        self._changed = threading.Condition()
+        self._numbers = itertools.count()
+        self._turns: dict[object, None] = {}  # calls that are yet to be sent, in order
+        self._flights: dict[int, Flight] = {}  # calls that someone waits for
+        self._abandoned: dict[int, Flight] = {}  # failed calls that some ranks are still in
+
+    def start(self, roles: Mapping[str, Role], seconds: float) -> None:
+        began = time.monotonic()
+        try:
+            packed = {
+                name: Role(role.cls, packed_argument("__init__", (role.args, role.kwargs)), None)
+                for name, role in roles.items()
+            }
+            flight = Flight("__init__", -1, dict(enumerate(self.backend.start(packed, seconds))))
+            self._watch(flight, seconds, spent=time.monotonic() - began)
+            meshes = self.bodies(flight)
+            self.meshes = {name: [each[name] for each in meshes] for name in roles}
+        except BaseException:
+            self.stop("failed to start")
+            raise
+
+    def stop(self, reason: str) -> None:
+        if self._stopped is None:
+            self._stopped = reason
+            self.backend.stop()
+
+    def check(self, method: str) -> None:
+        """Raise if no call can succeed."""
+        if self._stopped is not None:
+            raise WorkerError(f"Cannot finish {method}: the group {self._stopped}.", (), method)
+        if (fault := self._fault) is not None:
+            message = f"Cannot run {method} until restart(), after an earlier failure: {fault}"
+            raise type(fault)(message, fault.ranks, fault.method) from fault
+
+    def bodies(self, flight: Flight) -> list[Any]:
+        return [unpack(b) for b in self.backend.get([t.body for t in flight.tickets.values()])]
+
+    # Calls reach every rank in the order that they were made, or collectives would cross.
+
+    def take_turn(self) -> object:
+        turn = object()
+        with self._changed:
+            self._turns[turn] = None
+        return turn
+
+    def is_next(self, turn: object) -> bool:
+        with self._changed:
+            return next(iter(self._turns)) is turn and not self._abandoned
+
+    def await_turn(self, turn: object, method: str) -> None:
+        with self._changed:
+            while next(iter(self._turns)) is not turn:
+                self.check(method)
+                self._changed.wait(POLL_SECONDS)
+        self._await_stragglers(method)
+        self.check(method)
+
+    def end_turn(self, turn: object) -> None:
+        with self._changed:
+            self._turns.pop(turn, None)
+            self._changed.notify_all()
+
+    def launch(self, method: str, messages: Mapping[int, Sequence[Handle]]) -> Flight:
+        """Send a call. The caller holds the turn."""
+        with self._changed:
+            number = next(self._numbers)
+            oldest = min((*itertools.islice(self._flights, 1), *self._abandoned), default=number)
+        tickets = {r: self.backend.send(r, number, oldest, each) for r, each in messages.items()}
+        with self._changed:
+            flight = self._flights[number] = Flight(method, number, tickets)
+        return flight
+
+    def land(self, flight: Flight) -> None:
+        """Wait for every rank's reply, or raise as soon as there is a reason to."""
+        try:
+            self._watch(flight, self._timeout)
+        finally:
+            with self._changed:
+                del self._flights[flight.number]
+                if flight.running:
+                    self._abandoned[flight.number] = flight
+
+    def _watch(self, flight: Flight, limit: float | None, spent: float = 0.0) -> None:
+        began = time.monotonic() - spent
+        while flight.running and not flight.failures:
+            self.check(flight.method)
+            self._poll(flight, POLL_SECONDS)
+            if limit is None or not flight.running or flight.failures:
+                continue
+            with self._changed:
+                if next(iter(self._flights), flight.number) < flight.number:
+                    began = time.monotonic()  # Time spent queued is the earlier call's.
+            if time.monotonic() - began > limit:
+                self.check(flight.method)
+                raise self._broken(timed_out(flight, limit, "restart() frees them."))
+        if flight.failures:
+            self._poll(flight, _GRACE_SECONDS)
+            raise self._error(flight)
+
+    def _poll(self, flight: Flight, seconds: float) -> None:
+        heads = self.backend.wait(flight.running, seconds) if flight.running else {}
+        flight.running = {r: ticket for r, ticket in flight.running.items() if r not in heads}
+        for rank, head in heads.items():
+            answer = head if isinstance(head, Failure) else unpack(head)
+            if isinstance(answer, Failure):
+                flight.failures[rank] = answer
+            else:
+                flight.replies[rank] = answer
+
+    def _await_stragglers(self, method: str) -> None:
+        limit = self._timeout or _STRAGGLER_SECONDS
+        for flight in list(self._abandoned.values()):
+            began = time.monotonic()
+            while flight.running:
+                self.check(method)
+                self._poll(flight, POLL_SECONDS)
+                if flight.running and time.monotonic() - began > limit:
+                    advice = (
+                        f"That call has failed, so they may be waiting in a collective, and "
+                        f"{method} was not sent. restart() frees them."
+                    )
+                    error = timed_out(flight, limit, advice)
+                    raise self._broken(error) if self._timeout else error
+            with self._changed:
+                del self._abandoned[flight.number]
+
+    def _broken(self, error: WorkerError) -> WorkerError:
+        self._fault = self._fault or error
+        return error
+
+    def _error(self, flight: Flight) -> WorkerError:
+        if self._stopped is not None:
+            self.check(flight.method)
+        if dead := sorted(rank for rank, failure in flight.failures.items() if failure.died):
+            cause = flight.failures[dead[0]].summary
+            dead = sorted({*dead, *self.backend.dead_ranks()})
+            message = f"{name_ranks(dead)} died, in or before {flight.method}; restart() the group."
+            return self._broken(WorkerDiedError(message, dead, flight.method, cause))
+        ranks = sorted(flight.failures)
+        failure = flight.failures[ranks[0]]
+        message = f"{flight.method} failed on rank {ranks[0]}: {failure.summary}"
+        error = WorkerError(message, ranks, flight.method, failure.traceback)
+        error.__cause__ = RuntimeError(failure.summary)
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            error.__cause__ = unpack(failure.error or b"")
+        return error
+
+
+def timed_out(flight: Flight, seconds: float, advice: str) -> WorkerTimeoutError:
+    ranks = sorted(flight.running)
+    message = f"{flight.method} is still running on {name_ranks(ranks)} after {seconds:g} s."
+    return WorkerTimeoutError(f"{message} {advice}", ranks, flight.method)
+
+
+def packed_argument(method: str, value: Any, serialize: Callable[[Any], Any] = pack) -> Any:
+    try:
+        return serialize(value)
+    except DataProtoError:
+        raise
+    except Exception as error:
+        raise DataProtoError(f"An argument of {method} cannot be pickled: {error}") from error

@@ -1,0 +1,1 @@
+"""Workers as Ray actors. Nothing else in the distribution imports Ray."""

@@ -1,0 +1,107 @@
+"""Finding a Ray, or starting one that listens on and talks to loopback alone."""
+
+import atexit
+import functools
+import logging
+import os
+import shutil
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants, services
+
+from controller.errors import ResourceError
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform: the node is 127.0.0.1.
+}
+_lock = threading.Lock()
+
+
+def ensure_ray() -> None:
+    with _lock:
+        if ray.is_initialized():
+            return
+        address = os.environ.get("RAY_ADDRESS") or _started_by_hand()
+        if address in (None, "local"):
+            _start_quietly()
+            return
+        try:
+            _knock(address)
+            ray.init(address=address, logging_level=logging.WARNING)
+        except (OSError, ValueError) as error:
+            raise ResourceError(
+                f"Cannot join the Ray cluster at {address}: {error}. Start it, or unset "
+                "RAY_ADDRESS to run on this machine."
+            ) from error
+
+
+def _started_by_hand() -> str | None:
+    """The address that `ray start` left on this machine, if that Ray still runs."""
+    address = services.find_bootstrap_address(None)
+    return address if address and address in services.find_gcs_addresses() else None
+
+
+def _knock(address: str) -> None:
+    # Ray itself retries for minutes.
+    target = urlsplit(address if "://" in address else f"//{address}")
+    if target.hostname and target.port:
+        socket.create_connection((target.hostname, target.port), timeout=10).close()
+
+
+def _start_quietly() -> None:
+    home = _scratch_home()
+    for_workers = {"HOME": str(Path.home())}
+    if not (home / ".ray").is_symlink() and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        for_workers["RAY_AUTH_TOKEN_PATH"] = str(home / ".ray" / "auth_token")
+    # The packages of `pip install --user` are found through HOME.
+    environment = {**_QUIET, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    with _on_loopback(environment):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            runtime_env={"env_vars": for_workers},
+        )
+
+
+@contextmanager
+def _on_loopback(environment: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in environment if name in os.environ}
+    was_cluster = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(environment)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read that variable when it was imported.
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+        for name in environment:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@functools.cache
+def _scratch_home() -> Path:
+    """A HOME for Ray's own processes.
+
+    Ray's head asks the cloud metadata addresses which cloud it is on, even with usage stats off,
+    unless its HOME has ray_bootstrap_config.yaml; in the user's own HOME, that file would mislead
+    other tools. The token that Ray authenticates with stays where Ray keeps it, if it can.
+    """
+    home = Path(tempfile.mkdtemp(prefix="dataproto-ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    tokens = Path.home() / ".ray"
+    if os.access(tokens if tokens.exists() else tokens.parent, os.W_OK):
+        tokens.mkdir(mode=0o700, exist_ok=True)
+        (home / ".ray").symlink_to(tokens)
+    return home
