@@ -1,0 +1,33 @@
+"""Advantages. They are worked out on the driver, which sees every row of the batch."""
+
+import torch
+from torch import Tensor
+
+
+def gae(
+    scores: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """Advantages and returns, when each row's score is the reward of its last unmasked token."""
+    values = torch.where(mask, values, 0)
+    rewards = scores[:, None] * (mask & (mask.cumsum(-1) == mask.sum(-1, keepdim=True)))
+    advantages = torch.zeros_like(values)
+    advantage = next_value = torch.zeros_like(scores)
+    for place in reversed(range(values.shape[1])):
+        surprise = rewards[:, place] + gamma * next_value - values[:, place]
+        advantages[:, place] = advantage = surprise + gamma * lam * advantage
+        next_value = values[:, place]
+    return advantages, advantages + values
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """Zero mean and unit variance over the unmasked values; zeros if they are all equal."""
+    kept = values[mask].double()
+    if kept.min() == kept.max():
+        return torch.zeros_like(values)
+    return torch.where(mask, (values - kept.mean()) / kept.std(correction=0), 0)
+
+
+def group_relative(scores: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
+    """GRPO: each token gets its row's score, whitened among the rows of the same group."""
+    advantages = sum(whiten(scores, groups == group) for group in groups.unique())
+    return torch.as_tensor(advantages)[:, None] * mask

@@ -1,0 +1,153 @@
+"""The `dataproto` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import json
+import math
+import os
+import reprlib
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "NAME_OR_DIR", "help": "a Hugging Face causal model (default: built in)"},
+    "prompts": {"metavar": "FILE", "help": ".jsonl, .json, .csv, .tsv, .txt or .parquet"},
+    "reward": {"metavar": "FILE.py:FUNCTION", "help": "f(prompt, response, row) -> number or dict"},
+    "workers": {"type": int, "metavar": "N", "help": "ranks of each role (default: 2)"},
+    "steps": {"type": int, "metavar": "N", "help": "the step to stop at"},
+    "seed": {"type": int, "metavar": "N", "help": "default: 0"},
+    "algorithm": {"choices": ("ppo", "grpo"), "help": "default: ppo"},
+    "backend": {"choices": ("ray", "local"), "help": "local runs in this process (default: ray)"},
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return _run(options)
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Let Ray's processes be ended in peace.
+        print("dataproto: interrupted", file=sys.stderr)
+        return 130
+
+
+def _run(options: argparse.Namespace) -> int:
+    from controller import ResourceError, WorkerError
+    from dataproto import DataProtoError
+
+    try:
+        options.run(options)
+        sys.stdout.flush()
+        return 0
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except WorkerError as error:
+        # A worker's traceback helps with a fault, but not with bad input.
+        message = str(error.__cause__ if isinstance(error.__cause__, DataProtoError) else error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (DataProtoError, ResourceError) as error:
+        message = str(error)
+    print(f"dataproto: error: {message}", file=sys.stderr)
+    return 1
+
+
+def _train(options: argparse.Namespace) -> None:
+    from dataproto import DataProtoError
+    from trainers.config import make_config, read_toml
+    from trainers.loop import train
+    from trainers.run_folder import RunFolder
+
+    given = read_toml(options.config) if options.config else {}
+    given |= {name: value for name in _SETTINGS if (value := getattr(options, name)) is not None}
+    if options.resume and not options.out:
+        raise DataProtoError("--resume needs --out, the folder of the run to carry on.")
+    folder = RunFolder(options.out or time.strftime("runs/%Y%m%d-%H%M%S"))
+    if not options.resume and not folder.is_new():
+        raise DataProtoError(
+            f"{folder.path} is not empty. Add --resume to carry its run on, or give another --out."
+        )
+    train(make_config(given, folder.settings() if options.resume else None), folder)
+
+
+def _prompts(options: argparse.Namespace) -> None:
+    from trainers.prompts import read_prompts
+
+    for row in read_prompts(options.file).values():
+        line = json.dumps(_strict(row), ensure_ascii=False, default=str)
+        is_safe = line.isprintable() and sys.stdout.encoding.lower() == "utf-8"
+        print(line if is_safe else json.dumps(_strict(row), default=str))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are printed as the logs spell them."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _report(options: argparse.Namespace) -> None:
+    from trainers.report import write_report
+    from trainers.run_folder import RunFolder
+
+    print(write_report(RunFolder(options.dir)))
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from dataproto import DataProto, DataProtoError, reduce_metrics
+    from dataproto.columns import leaves
+
+    try:
+        batch = DataProto.load_from_disk(options.file, options.allow_pickle)
+    except DataProtoError as error:
+        raise DataProtoError(str(error).replace("allow_pickle=True", "--allow-pickle")) from None
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    sections = {"meta_info": batch.meta_info, "metrics": reduce_metrics(batch.metrics)}
+    for number, row in enumerate(batch[: max(options.rows, 0)]):
+        sections[f"row {number}"] = dict([*leaves(row.batch), *row.non_tensor_batch.items()])
+    lines = repr(batch).split("\n")
+    for title, values in sections.items():
+        lines += ["", title] if values else []
+        for key, value in values.items():
+            lines.append(
+                f"  {key}: {short.repr(value.tolist() if hasattr(value, 'tolist') else value)}"
+            )
+    # A stranger's column name must not reach the terminal as a control sequence.
+    print("\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"dataproto: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dataproto", description="Train with PPO or GRPO on Ray workers.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, help: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    train = command("train", _train, "train a model; with no options, a built-in one")
+    for name, details in _SETTINGS.items():
+        train.add_argument(f"--{name}", **details)
+    train.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/DATE-TIME)")
+    train.add_argument("--resume", action="store_true", help="carry on the run in --out")
+    train.add_argument("--config", metavar="FILE.toml", help="any setting; an option here wins")
+    command("prompts", _prompts, "print a prompt file's rows as train reads them").add_argument(
+        "file"
+    )
+    command("report", _report, "write DIR/report.html").add_argument("dir", metavar="DIR")
+    inspect = command("inspect", _inspect, "show a saved batch")
+    inspect.add_argument("file")
+    inspect.add_argument("--rows", type=int, default=3, metavar="N", help="default: 3")
+    inspect.add_argument("--allow-pickle", action="store_true", help="let the file run code")
+    return parser

@@ -1,0 +1,150 @@
+"""One page about a run, which needs no network and runs no script."""
+
+import html
+import io
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dataproto import DataProtoError, atomic
+from dataproto.errors import import_extra
+from trainers.run_folder import METRICS, SAMPLES, RunFolder
+
+Log = list[dict[str, Any]]
+
+_CHARTS = {
+    "Reward": {"training": "reward/mean", "validation": "val/reward/mean"},
+    "KL to the reference": {"KL": "actor/kl"},
+    "Policy loss": {"actor": "actor/loss"},
+    "Value loss": {"critic": "critic/loss"},
+    "Entropy (nats a token)": {"entropy": "response/entropy"},
+    "Throughput (tokens a second)": {"tokens": "tokens/per_second"},
+}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1120px; margin: 2em auto;
+       padding: 0 1em; }
+h1 { margin-bottom: 0; } h2 { margin-top: 1.6em; font-size: 1.15em; }
+.facts, .charts { display: grid; gap: 12px; }
+.facts { grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); margin: 1em 0; }
+.facts div { background: #f1f4f8; border-radius: 6px; padding: .6em 1em; }
+.facts b { display: block; font-size: 1.4em; }
+.charts { grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); }
+svg { width: 100%; height: auto; }
+table { border-collapse: collapse; width: 100%; }
+th, td { text-align: left; vertical-align: top; padding: .3em .8em; border-bottom: 1px solid #dde; }
+td { white-space: pre-wrap; overflow-wrap: anywhere; font-family: ui-monospace, monospace; }
+"""
+
+
+def write_report(folder: RunFolder) -> Path:
+    if not (folder.path / METRICS).is_file() and not (folder.path / "run.json").is_file():
+        raise DataProtoError(f"{folder.path} holds no run: it has no {METRICS}.")
+    log, samples = folder.read_log(METRICS), folder.read_log(SAMPLES)
+    settings = folder.settings() if (folder.path / "run.json").is_file() else {}
+    best = next((int(r["val/best_step"]) for r in reversed(log) if "val/best_step" in r), None)
+    charts = [_lines(title, keys, log, best) for title, keys in _CHARTS.items()]
+    shown = {samples[0]["step"], best, samples[-1]["step"]} if samples else set()
+    columns = ("step", "prompt", "response", "reward")
+    name = html.escape(folder.path.resolve().name)
+    page = f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>{name}</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>{_STYLE}</style></head><body>
+<h1>{name}</h1>
+<div class="facts">{_facts(log, settings, best)}</div>
+<div class="charts">{"".join(charts)}</div>
+<h2>Time by phase and rank</h2>{_phases(log)}
+<h2>Sample responses</h2>
+{_table(columns, ([s.get(key) for key in columns] for s in samples if s["step"] in shown))}
+<h2>Settings</h2>{_table(("setting", "value"), (i for i in settings.items() if i[1] is not None))}
+</body></html>
+"""
+    with atomic.replacing(folder.path / "report.html") as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return folder.path / "report.html"
+
+
+def _series(log: Log, key: str) -> dict[int, float]:
+    return {record["step"]: float(record[key]) for record in log if record.get(key) is not None}
+
+
+def _facts(log: Log, settings: dict[str, Any], best: int | None) -> str:
+    facts = {"steps logged": f"{log[-1]['step'] if log else 0} of {settings.get('steps', '?')}"}
+    if rewards := list(_series(log, "reward/mean").values()):
+        facts["reward, first to last"] = f"{rewards[0]:.3g} → {rewards[-1]:.3g}"
+    if best is not None:
+        facts["best step"] = str(best)
+        facts["its validation reward"] = (
+            f"{_series(log, 'val/reward/mean').get(best, math.nan):.3g}"
+        )
+    if totals := list(_series(log, "tokens/total").values()):
+        facts["tokens"] = f"{totals[-1]:,.0f}"
+    return "".join(f"<div>{k}<b>{html.escape(value)}</b></div>" for k, value in facts.items())
+
+
+def _lines(title: str, keys: dict[str, str], log: Log, best: int | None) -> str:
+    series = {label: points for label, key in keys.items() if (points := _series(log, key))}
+    if not series:
+        return ""
+    axes = _axes(4, 2.7)
+    for label, points in series.items():
+        axes.plot(
+            points.keys(), points.values(), "o-" if len(points) < 20 else "-", ms=4, label=label
+        )
+    if best is not None:
+        axes.axvline(best, color="gray", linestyle=":", label="best step")
+    if len(series) > 1:
+        axes.legend(frameon=False)
+    axes.set(title=title, xlabel="step")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return _svg(axes)
+
+
+def _phases(log: Log) -> str:
+    keys = dict.fromkeys(key for record in log for key in record if key.startswith("rank_time/"))
+    seconds: dict[str, dict[int, float]] = {}
+    for key in keys:
+        (phase, _, number), values = (
+            key.partition("/")[2].rpartition("/"),
+            _series(log, key).values(),
+        )
+        seconds.setdefault(phase, {})[int(number)] = sum(values) / len(values)
+    if not seconds:
+        return "<p>No times are logged yet.</p>"
+    axes, ranks = _axes(12, 2.8), sorted({rank for each in seconds.values() for rank in each})
+    for index, rank in enumerate(ranks):
+        places = [n + 0.8 * ((index + 0.5) / len(ranks) - 0.5) for n in range(len(seconds))]
+        heights = [each.get(rank, 0) for each in seconds.values()]
+        axes.bar(places, heights, 0.8 / len(ranks), label=f"rank {rank}")
+    axes.set_xticks(range(len(seconds)), seconds, parse_math=False)
+    axes.set_ylabel("mean seconds a step")
+    if len(ranks) <= 8:
+        axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def _axes(width: float, height: float) -> Any:
+    figure = import_extra("matplotlib.figure", "report").Figure((width, height), layout="tight")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _svg(axes: Any) -> str:
+    text = io.StringIO()
+    with import_extra("matplotlib", "report").rc_context({"svg.fonttype": "none"}):
+        axes.figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def cell(value: Any) -> str:
+        return html.escape(f"{value:.4g}" if isinstance(value, float) else str(value))
+
+    head = "".join(f"<th>{name}</th>" for name in header)
+    body = "".join(f"<tr>{''.join(f'<td>{cell(v)}</td>' for v in row)}</tr>" for row in rows)
+    return f"<table><tr>{head}</tr>{body}</table>"

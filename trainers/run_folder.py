@@ -1,0 +1,133 @@
+"""A run on disk: its settings, logs and checkpoints. `docs/training.md` has the layout."""
+
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dataproto import DataProtoError, atomic
+from trainers.config import Config
+from workers.learner import Files, read_files, write_files
+
+VERSION = 1
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._lock: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        if not (self.path / "run.json").is_file():
+            raise DataProtoError(f"{self.path} holds no run: it has no run.json.")
+        return _read_versioned(self.path / "run.json")["config"]
+
+    def is_new(self) -> bool:
+        names = os.listdir(self.path) if self.path.exists() else []
+        return all(name.endswith(atomic.PARTIAL_SUFFIX) for name in names)
+
+    def claim(self, config: Config) -> None:
+        """Take the folder for this process, and write down the settings."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataProtoError(f"Another run is writing to {self.path}. Wait for it.") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        for leftover in list(self.path.rglob(f".*{atomic.PARTIAL_SUFFIX}")):
+            atomic.remove(leftover)
+        with atomic.replacing(self.path / "run.json") as scratch:
+            _write_versioned(scratch, {"config": dataclasses.asdict(config)})
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    # Logs
+
+    def read_log(self, name: str) -> list[dict[str, Any]]:
+        """The lines, but for a last one that is still being written, or that a crash cut."""
+        path, records = self.path / name, []
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    records.append(record := json.loads(line))
+                    record["step"] = int(record["step"])
+            except (ValueError, TypeError, KeyError):
+                if line.endswith(b"\n"):
+                    raise DataProtoError(
+                        f"{path}, line {number}: this is no logged step."
+                    ) from None
+        return records
+
+    def append_log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        with (self.path / name).open("a") as file:
+            file.write("".join(json.dumps(record) + "\n" for record in records))
+
+    def rewind_logs(self, step: int) -> None:
+        """Forget what was logged after `step`, so that every step ends up logged once."""
+        for name in (METRICS, SAMPLES):
+            kept = [record for record in self.read_log(name) if record["step"] <= step]
+            with atomic.replacing(self.path / name) as scratch:
+                scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
+
+    # Checkpoints
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def last_state(self) -> dict[str, Any] | None:
+        steps = self._saved_steps()
+        return _read_versioned(self.checkpoint(steps[-1]) / "state.json") if steps else None
+
+    def role_files(self, step: int, role: str) -> Files:
+        return read_files(self.checkpoint(step) / role)
+
+    def save(self, state: dict[str, Any], roles: Mapping[str, Callable[[], Files]]) -> None:
+        """Add a checkpoint, then drop the earlier ones but the best step's."""
+        target = self.checkpoint(state["step"])
+        target.parent.mkdir(exist_ok=True)
+        try:
+            with atomic.replacing(target) as scratch:
+                for role, files in roles.items():
+                    write_files(scratch / role, files())
+                _write_versioned(scratch / "state.json", state)
+        except TimeoutError:  # a worker's, though Python counts it as an OSError
+            raise
+        except OSError as error:
+            raise DataProtoError(
+                f"Cannot write {target}: {error.strerror}. Earlier checkpoints are whole; "
+                "make room, and run again with --resume."
+            ) from error
+        for step in set(self._saved_steps()) - {state["step"], state["best_step"]}:
+            old = self.checkpoint(step)
+            atomic.remove(old.rename(old.with_name(f".{old.name}{atomic.PARTIAL_SUFFIX}")))
+
+    def _saved_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _write_versioned(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"version": VERSION, **content}))
+
+
+def _read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content["version"] > VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataProtoError(f"{path} is damaged: {error!r}.") from None
+    if is_newer:
+        raise DataProtoError(
+            f"{path} has the newer version {content['version']}. Upgrade dataproto."
+        )
+    return content

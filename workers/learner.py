@@ -1,0 +1,93 @@
+"""Data-parallel training whose result does not depend on how the rows were split."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dataproto import DataProto, DataProtoError
+from workers.models import LanguageModel
+
+Files = dict[str, np.ndarray]  # the bytes of each file, by its path in a folder
+
+
+class Learner:
+    """Trains a model, and a head if there is one, in step with the group's other ranks."""
+
+    def __init__(self, model: LanguageModel, head: nn.Module, lr: float, world_size: int) -> None:
+        self._model, self._head, self._is_shared = model, head, world_size > 1
+        self._parameters = [*model.parameters(), *head.parameters()]
+        self._optimizer = torch.optim.Adam(self._parameters, lr=lr, fused=True)
+        # Every gradient is a view of one buffer, so that one collective sums them all.
+        sizes = [parameter.numel() for parameter in self._parameters]
+        self._gradients = self._parameters[0].new_zeros(sum(sizes))
+        for parameter, gradient in zip(self._parameters, self._gradients.split(sizes)):
+            parameter.grad = gradient.view_as(parameter)
+        if self._is_shared and not dist.is_initialized():
+            _join_process_group(self._gradients.device)
+
+    def step(
+        self, parts: Iterable[DataProto], loss: Callable[[DataProto], Tensor], max_norm: float
+    ) -> Tensor:
+        """Descend the mean of `loss` over all ranks' response tokens. Returns the gradient norm."""
+        self._gradients.zero_()
+        tokens = torch.zeros((), dtype=torch.int64, device=self._gradients.device)
+        for part in parts:
+            if len(part):
+                mask = part.batch["response_mask"]
+                torch.where(mask, loss(part), 0).sum().backward()
+                tokens += mask.sum()
+        if self._is_shared:
+            dist.all_reduce(self._gradients)
+            dist.all_reduce(tokens)
+        self._gradients /= tokens.clamp(min=1)
+        norm = nn.utils.clip_grad_norm_(self._parameters, max_norm, error_if_nonfinite=True)
+        self._optimizer.step()
+        return norm
+
+    # State travels as files through the driver, so the nodes need share no disk.
+
+    def save(self) -> Files:
+        with tempfile.TemporaryDirectory() as name:
+            self._model.save(Path(name))
+            state = {"head": self._head.state_dict(), "optimizer": self._optimizer.state_dict()}
+            torch.save(state, Path(name, "training.pt"))
+            return read_files(Path(name))
+
+    def load(self, files: Files) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            write_files(Path(name), files)
+            self._model.load(Path(name))
+            state = torch.load(Path(name, "training.pt"), map_location="cpu", weights_only=True)
+        self._head.load_state_dict(state["head"])
+        self._optimizer.load_state_dict(state["optimizer"])
+
+
+def read_files(folder: Path) -> Files:
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): np.fromfile(path, np.uint8) for path in paths}
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.data)
+
+
+def _join_process_group(device: torch.device) -> None:
+    if "MASTER_PORT" not in os.environ:
+        raise DataProtoError("The local backend has no collectives: give a learning role one rank.")
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # Left to itself, torch would listen on every interface.
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family).detach() if rank == 0 else None
+    store = dist.TCPStore(address, port, size, rank == 0, master_listen_fd=listener)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
