@@ -1,7 +1,6 @@
 """Data-parallel training whose result does not depend on how the rows were split."""
 
 import os
-import socket
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -81,13 +80,16 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def _join_process_group(device: torch.device) -> None:
-    if "MASTER_PORT" not in os.environ:
+    if "DATAPROTO_GROUP_ID" not in os.environ:
         raise DataProtoError("The local backend has no collectives: give a learning role one rank.")
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # Left to itself, torch would listen on every interface.
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, port), family=family).detach() if rank == 0 else None
-    store = dist.TCPStore(address, port, size, rank == 0, master_listen_fd=listener)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+        dist.init_process_group(backend)
+        return
+    # On one node, meet through a file: torch's TCP store would listen on every interface, and ask
+    # the DNS for its peers' names.
+    meeting = Path(tempfile.gettempdir(), f"dataproto-{os.environ['DATAPROTO_GROUP_ID']}")
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, meeting.as_uri(), rank=rank, world_size=size)
+    dist.all_reduce(torch.zeros(1, device=device))
+    meeting.unlink(missing_ok=True)

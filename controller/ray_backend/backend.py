@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -162,6 +163,7 @@ def _rank_order(found: list[Location]) -> list[int]:
 
 def _environments(found: list[Location], port: int) -> list[dict[str, str]]:
     on_node, seen, environments = Counter(each.node for each in found), Counter[str](), []
+    group_id = uuid.uuid4().hex
     for rank, location in enumerate(found):
         environment = {
             "RANK": rank,
@@ -170,6 +172,7 @@ def _environments(found: list[Location], port: int) -> list[dict[str, str]]:
             "LOCAL_WORLD_SIZE": on_node[location.node],
             "MASTER_ADDR": found[0].address,
             "MASTER_PORT": port,
+            "DATAPROTO_GROUP_ID": group_id,
         }
         environments.append({name: str(value) for name, value in environment.items()})
         seen[location.node] += 1

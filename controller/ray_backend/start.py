@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, services
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from controller.errors import ResourceError
 
@@ -60,11 +61,10 @@ def _knock(address: str) -> None:
 
 def _start_quietly() -> None:
     home = _scratch_home()
-    for_workers = {"HOME": str(Path.home())}
-    if not (home / ".ray").is_symlink() and "RAY_AUTH_TOKEN_PATH" not in os.environ:
-        for_workers["RAY_AUTH_TOKEN_PATH"] = str(home / ".ray" / "auth_token")
+    token = _token_setting(home)
+    for_workers = {"HOME": str(Path.home()), **token}
     # The packages of `pip install --user` are found through HOME.
-    environment = {**_QUIET, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    environment = {**_QUIET, **token, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     with _on_loopback(environment):
         ray.init(
             address="local",
@@ -95,13 +95,22 @@ def _scratch_home() -> Path:
 
     Ray's head asks the cloud metadata addresses which cloud it is on, even with usage stats off,
     unless its HOME has ray_bootstrap_config.yaml; in the user's own HOME, that file would mislead
-    other tools. The token that Ray authenticates with stays where Ray keeps it, if it can.
+    other tools.
     """
     home = Path(tempfile.mkdtemp(prefix="dataproto-ray-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    tokens = Path.home() / ".ray"
-    if os.access(tokens if tokens.exists() else tokens.parent, os.W_OK):
-        tokens.mkdir(mode=0o700, exist_ok=True)
-        (home / ".ray").symlink_to(tokens)
     return home
+
+
+def _token_setting(scratch: Path) -> dict[str, str]:
+    """Where Ray's processes find its token: in the user's HOME, as always, if that is writable."""
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return {}
+    try:
+        ensure_token_if_auth_enabled()
+    except RuntimeError:
+        with _on_loopback({"HOME": str(scratch)}):
+            ensure_token_if_auth_enabled()
+    tokens = (home / ".ray" / "auth_token" for home in (Path.home(), scratch))
+    return next(({"RAY_AUTH_TOKEN_PATH": str(path)} for path in tokens if path.exists()), {})
