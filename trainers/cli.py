@@ -108,7 +108,10 @@ def _inspect(options: argparse.Namespace) -> None:
         raise DataProtoError(str(error).replace("allow_pickle=True", "--allow-pickle")) from None
     short = reprlib.Repr()
     short.maxstring = short.maxother = 80
-    sections: dict[str, Any] = {"meta_info": batch.meta_info, "metrics": reduce_metrics(batch.metrics)}
+    sections: dict[str, Any] = {
+        "meta_info": batch.meta_info,
+        "metrics": reduce_metrics(batch.metrics),
+    }
     for number, row in enumerate(batch[: max(options.rows, 0)]):
         sections[f"row {number}"] = {**dict(leaves(row.batch)), **row.non_tensor_batch}
     lines = repr(batch).split("\n")

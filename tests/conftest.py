@@ -1,0 +1,52 @@
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", params=["local", "ray"])
+def backend(request):
+    """Groups on "ray" share the Ray that the first of them starts."""
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def no_shared_ray():
+    """For a module that starts a Ray of its own: there is one at a time."""
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory):
+    """The folder of a Hugging Face model with random weights, eight words and a chat template."""
+    import tokenizers
+    import torch
+    import transformers
+
+    words = {
+        word: index for index, word in enumerate("<end> <unk> user: bot: good bad day a".split())
+    }
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}bot:"
+    )
+    shape = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32}
+    config = transformers.GPT2Config(vocab_size=8, bos_token_id=0, eos_token_id=0, **shape)
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("gpt2")
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

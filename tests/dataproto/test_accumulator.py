@@ -1,0 +1,140 @@
+import gc
+import json
+import math
+import tracemalloc
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dataproto import BestTracker, DataProtoError, MetricAccumulator, Metrics, reduce_metrics
+from tests.dataproto.test_metrics import recorded
+
+
+def test_steps_count_once_each_and_validation_by_its_elements():
+    training, validation = MetricAccumulator(), MetricAccumulator()
+    for values in ([1.0] * 9, [11.0]):
+        training.add(recorded("loss", values), weight=1)
+        validation.add(recorded("loss", values))
+    assert (training.flush(), validation.flush()) == ({"loss": 6}, {"loss": 2})
+
+
+def test_an_unsampled_task_is_absent_and_never_stale():
+    interval = MetricAccumulator(skip_nan=True)
+    interval.add({"a": 1, "b": math.nan}, weight=1)
+    interval.add({"a": math.nan, "c": 4}, weight=1)
+    assert interval.flush() == {"a": 1, "c": 4}
+    assert interval.flush() == {}
+
+
+def test_an_echoed_entry_counts_once_across_flushes():
+    interval, rollout = MetricAccumulator(counters=["tokens"]), Metrics({"tokens": 100})
+    for epoch in range(150):
+        interval.add(Metrics([rollout, {"loss": epoch}]))
+    assert interval.flush()["tokens"] == 100
+    interval.add(rollout)
+    assert interval.flush() == {"tokens": 0, "tokens/total": 100, "tokens/per_second": 0}
+
+
+def test_totals_are_exact_and_survive_a_state_dict():
+    interval = MetricAccumulator(counters=["tokens"])
+    interval.add({"tokens": torch.tensor(2**24)})
+    interval.flush()
+    echoed = recorded("tokens", torch.tensor([[1.0, 0.0]]), reduce="sum")
+    interval.add(echoed)
+    state = json.loads(json.dumps(interval.state_dict()))
+    resumed = MetricAccumulator(counters=["tokens"])
+    resumed.load_state_dict(state | {"seconds": 1000.0})
+    resumed.add(echoed)
+    result = resumed.flush()
+    assert result["tokens/total"] == 2**24 + 1
+    assert result["tokens/per_second"] == pytest.approx(1 / 1000, rel=0.01)
+
+
+def test_a_timer_is_averaged_over_the_adds_that_had_it():
+    interval, seconds = MetricAccumulator(), []
+    for blocks in (1, 0, 3):
+        metrics = Metrics()
+        for _ in range(blocks):
+            with metrics.timer("t"):
+                pass
+        seconds += metrics.get("t", [])[:]
+        interval.add(metrics)
+    assert interval.flush()["t"] == pytest.approx(sum(seconds) / 2)
+
+
+def test_a_refused_add_changes_nothing():
+    interval = MetricAccumulator()
+    interval.add(recorded("x", 1, reduce="sum"))
+    with pytest.raises(DataProtoError, match="'x'"):
+        interval.add(Metrics({"new": 1}).merge(recorded("x", 1, reduce="max")))
+    with pytest.raises(DataProtoError, match="weight"):
+        interval.add({"new": 1}, weight=-1)
+    assert interval.flush() == {"x": 1}
+
+
+def test_memory_does_not_grow_with_the_steps():
+    interval, sizes = MetricAccumulator(counters=["tokens"]), []
+    tracemalloc.start()
+    for step in range(1, 20_001):
+        interval.add({"loss": 1 / step, "tokens": 7}, weight=1)
+        if step in (2_000, 20_000):
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert abs(sizes[1] - sizes[0]) < 20_000  # One pointer a step would be 144,000.
+
+
+def _metrics_of(rank, keys):
+    if rank == 2:
+        return Metrics({"loss": math.nan})
+    metrics = recorded("loss", [[1.0, 1.0], [0.0] * 8][rank])
+    metrics.merge({f"only/{rank}/{n}": n for n in range(keys)})
+    metrics.add("tokens", 10 + rank, reduce="sum")
+    metrics.add("spread", [rank * 2.0], reduce="std")
+    return metrics
+
+
+def _flush_on(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
+    interval, found = MetricAccumulator(counters=["tokens"], skip_nan=True), []
+    for keys in (1, 200):
+        interval.add(_metrics_of(rank, keys))
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        result = interval.flush(group=dist.group.WORLD)
+        found.append([result, dist.group.WORLD._get_sequence_number_for_group() - before])
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
+
+
+def test_three_processes_with_different_keys_get_the_drivers_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(_flush_on, (tmp_path,), nprocs=3)
+    first, *others = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3))
+    assert others == [first, first]
+    for (result, collectives), keys, total in zip(first, (1, 200), (21, 42)):
+        assert (collectives, result.pop("tokens/total")) == (2, total)
+        assert result.pop("tokens/per_second") > 0
+        assert result == reduce_metrics([_metrics_of(r, keys) for r in range(3)], skip_nan=True)
+        assert (result["loss"], result["spread"]) == (0.2, 1)
+
+
+def test_the_best_step_follows_the_global_loss_not_rank_zeros():
+    tracker, best = BestTracker("loss", patience=1), []
+    for step, (first, second) in enumerate([(4, 4), (3, 2), (2, 3), (1, 4), (0, 5)]):
+        ranks = [recorded("loss", first, weight=1), recorded("loss", second, weight=3)]
+        if tracker.update(reduce_metrics(ranks)):
+            best.append(step)
+        if tracker.should_stop:
+            break
+    assert (best, step, tracker.best) == ([0, 1], 3, 2.25)
+
+
+def test_tracker_ignores_nan_and_small_gains_and_resumes():
+    tracker = BestTracker("r", mode="max", patience=1, min_delta=0.5)
+    assert [tracker.update({"r": r}) for r in (math.nan, 1, 1.4)] == [False, True, False]
+    resumed = BestTracker("r", mode="max", patience=1, min_delta=0.5)
+    resumed.load_state_dict(tracker.state_dict())
+    assert (resumed.update({"r": 1.5}), resumed.should_stop) == (False, True)
+    with pytest.raises(DataProtoError, match="'r'"):
+        tracker.update({"other": 1})

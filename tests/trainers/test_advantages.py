@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from trainers.advantages import gae, group_relative, whiten
+
+
+def test_gae_matches_values_worked_by_hand():
+    values = torch.tensor([[0.5, 0.25, 1.0], [1.0, 2.0, float("nan")]])
+    mask = torch.tensor([[True, True, True], [True, True, False]])
+    advantages, returns = gae(torch.tensor([2.0, 1.0]), values, mask, gamma=0.5, lam=0.5)
+    # Surprises are [-0.375, 0.25, 1] and [0, -1]; each adds a quarter of the advantage after it.
+    assert advantages.tolist() == [[-0.25, 0.5, 1.0], [-0.25, -1.0, 0.0]]
+    assert returns.tolist() == [[0.25, 0.75, 2.0], [0.75, 1.0, 0.0]]
+
+
+def test_whitening_ignores_what_is_masked():
+    assert whiten(torch.tensor([1.0, 5, 99]), torch.tensor([True, True, False])).tolist() == [
+        -1,
+        1,
+        0,
+    ]
+
+
+def test_a_group_is_found_wherever_its_rows_are_and_equal_rewards_give_zero():
+    scores, groups = torch.tensor([0.1, 3, 0.1, 7, 0.1]), torch.tensor([4, 9, 4, 9, 4])
+    advantages = group_relative(scores, groups, torch.tensor([[True, False]] * 5))
+    assert advantages[:, 0].tolist() == pytest.approx([0, -1, 0, 1, 0], abs=0)
+    assert not advantages[:, 1].any()

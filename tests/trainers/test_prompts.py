@@ -1,0 +1,107 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from dataproto import DataProtoError
+from trainers.prompts import read_prompts
+
+ROWS = [
+    {"prompt": 'Say "hi", then;\nstop', "answer": "007"},
+    {"prompt": "Café\u2028?", "answer": ""},
+]
+CSV = 'prompt,answer\n"Say ""hi"", then;\nstop",007\nCafé\u2028?,\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_prompts(tmp_path / name).values())
+
+
+def separated_by(separator):
+    return (
+        CSV.replace(",answer", f"{separator}answer")
+        .replace(",007", f"{separator}007")
+        .replace("?,", f"?{separator}")
+    )
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"]
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("name", "text"), [("p.csv", CSV), ("p.jsonl", JSONL)])
+def test_any_encoding_and_line_end(tmp_path, encoding, line_end, name, text):
+    assert read(tmp_path, name, text.replace("\n", line_end).encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.csv", separated_by(";")),
+        ("p.TSV", separated_by("\t")),
+        ("p.txt", separated_by("\t")),
+        ("p.csv", separated_by(", ")),
+        ("p.csv", "sep=;\n" + separated_by(";")),
+        ("p.csv", CSV.replace("prompt,answer", " Prompt,ANSWER,")),
+        ("p.csv", "My prompts, version 2\n,\n\n" + CSV + ",\n\n"),
+        ("p.csv", "," + CSV.replace('\n"', '\n0,"').replace("\nCafé", "\n1,Café")),
+        ("p.jsonl", "\n" + JSONL.replace("\n", "\n  \n").replace('"prompt"', '"Prompt"')),
+        ("p.jsonl", json.dumps(ROWS, indent=2)),
+        ("p.json", JSONL),
+        ("p.json", json.dumps({"data": ROWS})),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, text):
+    assert read(tmp_path, name, text) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("p.txt", "a, b \n\nc;d"), ("p.csv", "Prompt\na, b\nc;d\n"), ("p.json", '["a, b", "c;d"]')],
+)
+def test_prompts_alone(tmp_path, name, text):
+    assert read(tmp_path, name, text) == [{"prompt": "a, b"}, {"prompt": "c;d"}]
+
+
+def test_a_column_is_found_in_the_case_it_was_typed(tmp_path):
+    [row] = read(tmp_path, "p.csv", "Prompt,Answer\na,b\n")
+    assert row["Answer"] == row.get("ANSWER") == row["answer"] == "b"
+
+
+def test_verls_parquet_layout(tmp_path):
+    rows = [
+        {"prompt": [{"role": "user", "content": "1+1?"}], "reward_model": {"ground_truth": "2"}}
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "p.parquet")
+    assert list(read_prompts(tmp_path / "p.parquet").values()) == rows
+
+
+BROKEN = [
+    ("p.csv", "prompt,answer\na,1\nb, c,2\n", "line 3: there are 3 values"),
+    ("p.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .*quote"),
+    ("p.csv", "prompt,answer\n,1\n", "line 2: .*not empty"),
+    ("p.csv", "question,answer\na,1\n", "line 1: no column is named 'prompt'"),
+    ("p.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
+    ("p.csv", "Prompt\nprompt,answer\na,1\n", "line 1: .*header"),
+    ("p.csv", "prompt\nok\ncafé\n".encode("cp1252"), "line 3: .*UTF-8"),
+    ("p.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: .*not valid JSON"),
+    ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: .*twice"),
+    ("p.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: no column"),
+    ("p.jsonl", '{"prompt": 5}', "line 1: .*text"),
+    ("p.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "line 1: .*64 levels"),
+    ("p.jsonl", "[" * 100_000, "line 1: .*64 levels"),
+    ("p.txt", "a\n" + "b" * 16_000_001, "line 2: .*limit"),
+    ("p.csv", "prompt\n" + "b" * 16_000_001, "line 2: .*limit"),
+    ("p.txt", "\n\n", "no prompts"),
+    ("p.parquet", "PAR1", "not a whole Parquet"),
+    ("p.xlsx", "PK", "format"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=range(len(BROKEN)))
+def test_a_broken_file_gets_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(DataProtoError, match=message):
+        read(tmp_path, name, content)

@@ -1,0 +1,184 @@
+"""The command on the local backend."""
+
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dataproto import DataProto
+from tests.trainers.runs import SMALL, gain, log_of, train, without_times, write_config
+from trainers import run_folder
+from trainers.cli import main
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken") / "run"
+    assert train(out, "--steps", 8, **SMALL) == 0
+    return out
+
+
+@pytest.mark.parametrize(("algorithm", "seed"), [("ppo", 1), ("ppo", 2), ("grpo", 0)])
+def test_the_reward_rises(tmp_path, algorithm, seed):
+    assert train(tmp_path / "run", "--algorithm", algorithm, "--seed", seed, "--steps", 40) == 0
+    assert gain(tmp_path / "run") > 0.4
+
+
+def test_the_log_counts_tokens_and_every_held_out_row(unbroken):
+    log = log_of(unbroken)
+    assert [(row["step"], row["tokens/total"]) for row in log] == [
+        (n, n * 16 * 7) for n in range(1, 9)
+    ]
+    assert {row["step"]: row["val/tokens"] for row in log if "val/tokens" in row} == {
+        3: 700,
+        6: 700,
+    }
+    assert {"tokens/per_second", "time/generate", "lag/reward", "actor/kl"} <= log[0].keys()
+
+
+def test_the_best_and_the_last_checkpoints_are_kept(unbroken):
+    best = max(
+        (r for r in log_of(unbroken) if "val/tokens" in r), key=lambda r: r["val/reward/mean"]
+    )
+    kept = sorted(path.name for path in (unbroken / "checkpoints").iterdir())
+    assert kept == [f"step-{best['step']:06d}", "step-000008"]
+
+
+@pytest.mark.parametrize("log_every", [1, 5])
+def test_a_finished_run_carries_on_as_an_unbroken_one(tmp_path, log_every):
+    assert train(tmp_path / "a", "--steps", 8, log_every=log_every, **SMALL) == 0
+    assert train(tmp_path / "b", "--steps", 4, log_every=log_every, **SMALL) == 0
+    assert main(["train", "--out", str(tmp_path / "b"), "--resume", "--steps", "8"]) == 0
+    assert without_times(tmp_path / "b") == without_times(tmp_path / "a")
+
+
+def test_a_driver_killed_during_a_checkpoint_resumes_exactly(tmp_path, unbroken):
+    script = """
+import os, sys
+from trainers import cli, run_folder
+write = run_folder.write_files
+def write_then_die(folder, files):
+    write(folder, files)
+    if "step-000004" in str(folder):
+        os.kill(os.getpid(), 9)
+run_folder.write_files = write_then_die
+cli.main(sys.argv[1:])
+"""
+    config = write_config(tmp_path / "c.toml", steps=8, backend="local", **SMALL)
+    options = ["train", "--out", str(tmp_path / "run"), "--config", config]
+    assert subprocess.run([sys.executable, "-c", script, *options]).returncode == -9
+    assert main([*options, "--resume"]) == 0
+    assert without_times(tmp_path / "run") == without_times(unbroken)
+    assert not list((tmp_path / "run").rglob("*.partial"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken, monkeypatch, capsys):
+    def fill_up(path, content):
+        path.write_text("{")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert train(tmp_path / "run", "--steps", 4, **SMALL) == 0
+    with monkeypatch.context() as patch:
+        write = run_folder._write_versioned
+        patch.setattr(
+            run_folder,
+            "_write_versioned",
+            lambda p, c: (fill_up if p.name == "state.json" else write)(p, c),
+        )
+        assert train(tmp_path / "run", "--resume", "--steps", 8) == 1
+    assert "No space left on device. Earlier checkpoints are whole" in capsys.readouterr().err
+    assert train(tmp_path / "run", "--resume") == 0
+    assert without_times(tmp_path / "run") == without_times(unbroken)
+
+
+def test_a_version_1_run_resumes(tmp_path):
+    shutil.unpack_archive(FIXTURES / "run-version-1.tar.xz", tmp_path, filter="data")
+    assert train(tmp_path / "run", "--resume", "--steps", 3) == 0
+    assert [row["tokens/total"] for row in log_of(tmp_path / "run")] == [112, 224, 336]
+
+
+def test_early_stopping(tmp_path):
+    (tmp_path / "r.py").write_text("def flat(prompt, response, row): return 1")
+    assert train(tmp_path / "run", "--reward", tmp_path / "r.py:flat", patience=1, **SMALL) == 0
+    last = log_of(tmp_path / "run")[-1]
+    assert (last["step"], last["val/best_step"]) == (9, 3)
+
+
+def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path, tiny_gpt2):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    rows = [{"prompt": [{"role": "user", "content": c}], "want": "good"} for c in ("a", "a day")]
+    (tmp_path / "p.json").write_text(json.dumps(rows))
+    (tmp_path / "r.py").write_text(
+        "def f(prompt, response, row):\n"
+        "    assert prompt in ('user: a bot:', 'user: a day bot:')\n"
+        "    return response.count(row['want']) / 4\n"
+    )
+    options = [
+        "--model",
+        tiny_gpt2,
+        "--prompts",
+        tmp_path / "p.json",
+        "--reward",
+        tmp_path / "r.py:f",
+    ]
+    settings = {"lr": 0.01, "response_tokens": 4}
+    assert train(tmp_path / "a", *options, **settings) == 0
+    assert gain(tmp_path / "a") > 0.4
+    assert train(tmp_path / "b", *options, "--steps", 4, **settings) == 0
+    assert train(tmp_path / "b", "--resume", "--steps", 6) == 0
+    assert without_times(tmp_path / "b") == without_times(tmp_path / "a")[:6]
+    saved = tmp_path / "a/checkpoints/step-000030/actor"
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(saved),
+        AutoTokenizer.from_pretrained(saved),
+    )
+    logits = model(torch.tensor([tokenizer.encode("user: a bot:")])).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == "good"
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        (["--prompts", "none.csv", "--reward", "r.py:f"], {}, "none.csv: No such file"),
+        (["--prompts", "p.txt"], {}, "--reward"),
+        (["--reward", "r.py"], {}, "file.py:function"),
+        (["--reward", "r.py:g"], {}, "no function 'g'"),
+        (["--reward", "r.py:f"], {}, "raised KeyError: 'label' (/"),
+        (["--workers", "0"], {}, "workers must be more than 0"),
+        (["--resume"], {}, "holds no run"),
+        ([], {"batchsize": 4}, "Did you mean 'batch_size'?"),
+        ([], {"lr": "fast"}, "lr must be of type float"),
+        (["--prompts", "p.txt", "--reward", "r.py:f"], {"max_prompt_tokens": 3}, "p.txt, line 2)"),
+    ],
+)
+def test_bad_input_gets_one_message(tmp_path, monkeypatch, capsys, options, settings, message):
+    monkeypatch.chdir(tmp_path)
+    Path("r.py").write_text("def f(prompt, response, row): return row['label']")
+    Path("p.txt").write_text("abc\nabcd\n")
+    assert train(tmp_path / "run", *options, **settings) == 1
+    error = capsys.readouterr().err
+    assert message in error.splitlines()[-1] and "Traceback" not in error
+
+
+def test_a_run_is_never_overwritten_or_resumed_as_another(unbroken, capsys):
+    before = log_of(unbroken)
+    assert train(unbroken) == train(unbroken, "--resume", "--seed", 5) == 1
+    assert "--resume" in (error := capsys.readouterr().err) and "seed = 5" in error
+    assert log_of(unbroken) == before
+
+
+def test_prompts_and_inspect_print_what_is_there(tmp_path, capsys):
+    (tmp_path / "p.csv").write_text("Prompt;n\nhi;1\n")
+    DataProto({"x": torch.tensor([[1, 2]])}, metrics={"loss": [1, 2]}).save_to_disk(tmp_path / "b")
+    assert main(["prompts", str(tmp_path / "p.csv")]) == main(["inspect", str(tmp_path / "b")]) == 0
+    first, *rest = capsys.readouterr().out.splitlines()
+    assert json.loads(first) == {"prompt": "hi", "n": "1"}
+    assert {"  loss: 1.5", "  x: [1, 2]"} <= set(rest)

@@ -1,0 +1,100 @@
+"""The command as a user runs it, with a Ray of its own."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.trainers.runs import COMMAND, gain, log_of, without_times, write_config
+
+pytestmark = pytest.mark.usefixtures("no_shared_ray")
+
+
+def start(out, *options, prefix=(), **popen):
+    # A file of the user's that has the name of one of the packages must not get in the way.
+    (out.parent / "workers.py").write_text("raise ImportError")
+    command = [*prefix, COMMAND[0], "-P", *COMMAND[1:], "train", "--out", out, *options]
+    return subprocess.Popen(command, cwd=out.parent, start_new_session=True, **popen)
+
+
+def await_step(process, out, step):
+    path = out / "metrics.jsonl"
+    while not path.exists() or path.read_text().count("\n") < step:
+        assert process.poll() is None
+        time.sleep(0.02)
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+@pytest.fixture(scope="module")
+def traced_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("traced") / "run"
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", out.parent / "trace"]
+    assert start(out, "--steps", "30", prefix=strace if shutil.which("strace") else ()).wait() == 0
+    return out
+
+
+def test_the_reward_rises_on_two_actor_ranks(traced_run):
+    assert gain(traced_run) > 0.4
+    assert "rank_time/actor_update/1" in log_of(traced_run)[0]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_nothing_but_loopback_is_bound_or_contacted(traced_run):
+    trace = (traced_run.parent / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_killed_worker_changes_nothing_and_ctrl_c_leaves_no_process(tmp_path, traced_run):
+    out = tmp_path / "run"
+    process = start(out, "--steps", "100000", stderr=subprocess.PIPE, text=True)
+    children = await_step(process, out, 13)
+    next(c for c in children if "ray::Actor" in " ".join(c.cmdline())).kill()
+    children += await_step(process, out, 30)
+    os.killpg(process.pid, signal.SIGINT)
+    errors = process.communicate()[1]
+    assert process.returncode == 130
+    assert "Restarting from the last checkpoint" in errors
+    alive = psutil.wait_procs(children, timeout=15)[1]
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert without_times(out)[:30] == without_times(traced_run)
+
+
+def can_make_namespaces():
+    tools = shutil.which("ip") and shutil.which("unshare") and shutil.which("nsenter")
+    return tools and subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
+
+
+@pytest.mark.skipif(not can_make_namespaces(), reason="needs root and iproute2")
+def test_training_across_two_hosts(tmp_path):
+    (tmp_path / "where.py").write_text(
+        "import ray\n"
+        "def host(prompt, response, row):\n"
+        "    return int(ray.util.get_node_ip_address()[-1])\n"
+    )
+    config = write_config(tmp_path / "c.toml", steps=3, algorithm="grpo", batch_size=32)
+    options = [
+        "--out",
+        tmp_path / "run",
+        "--config",
+        config,
+        "--reward",
+        tmp_path / "where.py:host",
+    ]
+    script = Path(__file__).with_name("two_hosts.sh")
+    # As the first process of a PID namespace, the script takes every Ray process with it.
+    alone = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    command = [*alone, "bash", script, *COMMAND, "train", *options]
+    subprocess.run(command, check=True, env={**os.environ, "PATH": path, "HOME": str(tmp_path)})
+    assert [(row["reward/min"], row["reward/max"]) for row in log_of(tmp_path / "run")] == [
+        (1, 2)
+    ] * 3

@@ -1,0 +1,119 @@
+import math
+
+import pytest
+import torch
+
+from controller import Dispatch, WorkerError, WorkerGroup, register
+from dataproto import DataProto, reduce_metrics
+from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings
+
+ARGS = ModelSpec(seed=1), UpdateSettings(kl_coef=0.1, entropy_coef=0.01, clip=0.2), 2
+
+
+class Both(Actor):
+    """An actor with a critic beside it, so that one group of three tests both."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.critic = Critic(*args)
+
+    @register(Dispatch.DP_COMPUTE_PROTO)
+    def update_critic(self, data):
+        return self.critic.update(data)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def weights(self):
+        parameters = [*self.learner._parameters, *self.critic.learner._parameters]
+        return torch.cat([parameter.detach().flatten() for parameter in parameters])
+
+
+def rollout(rows):
+    random = torch.Generator().manual_seed(rows)
+
+    def lengths(width):
+        return torch.arange(width) < torch.randint(1, width + 1, (rows, 1), generator=random)
+
+    numbers = {
+        key: torch.randn(rows, 5, generator=random) for key in ("advantages", "values", "returns")
+    }
+    return DataProto(
+        {
+            "prompt_ids": torch.randint(256, (rows, 4), generator=random),
+            "prompt_mask": lengths(4).flip(1),
+            "responses": torch.randint(10, (rows, 5), generator=random),
+            "response_mask": lengths(5),
+            "old_log_probs": torch.full((rows, 5), -2.2),
+            "ref_log_probs": torch.full((rows, 5), -2.5),
+            "noise": torch.rand(rows, 5, generator=random),
+            **numbers,
+        }
+    )
+
+
+def test_one_rank_and_three_with_uneven_shards_learn_the_same():
+    with (
+        WorkerGroup(Both, 1, args=ARGS, backend="local") as one,
+        WorkerGroup(Both, 3, args=ARGS) as three,
+    ):
+        [before] = one.weights()
+        for rows in (7, 2):  # shards of 3, 2, 2; then of 1, 1, 0
+            for method in ("update", "update_critic"):
+                alone, shared = (
+                    reduce_metrics(getattr(g, method)(rollout(rows)).metrics) for g in (one, three)
+                )
+                for key in (key for key in alone if not key.startswith("time/")):
+                    assert shared[key] == pytest.approx(alone[key], rel=1e-4), key
+        [alone], shared = one.weights(), three.weights()
+        assert all(torch.equal(weights, shared[0]) for weights in shared)
+        assert (alone - before).abs().max() > 1e-3
+        assert (alone - shared[0]).abs().max() < 5e-5
+        texts = [g.generate(rollout(7)).non_tensor_batch["response"].tolist() for g in (one, three)]
+        assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_sampled_log_probs_match_a_plain_pass_over_each_unpadded_row(pretrained, tiny_gpt2):
+    spec = ModelSpec(str(tiny_gpt2) if pretrained else None)
+    data = rollout(12).select(["prompt_ids", "prompt_mask", "noise"])
+    data.batch["prompt_ids"] %= 8
+    actor = Actor(spec, UpdateSettings())
+    data.union(actor.generate(data))
+    mask, sampled = data.batch["response_mask"], data.batch["old_log_probs"]
+    assert torch.allclose(
+        actor.log_probs(data).batch["old_log_probs"][mask], sampled[mask], atol=1e-5
+    )
+    assert mask.all() != pretrained  # Only that one has a token that ends a response.
+    for row in (item.batch for item in data):
+        response = row["responses"][row["response_mask"]]
+        tokens = torch.cat([row["prompt_ids"][row["prompt_mask"]], response])[None, :-1]
+        logits = actor.model.logits(tokens, torch.ones_like(tokens).bool(), len(response))[0]
+        expected = logits.log_softmax(-1)[range(len(response)), response]
+        assert torch.allclose(row["old_log_probs"][: len(response)], expected, atol=1e-5)
+    assert reduce_metrics(data.metrics)["tokens"] == data.batch["prompt_mask"].sum() + mask.sum()
+
+
+def score(function):
+    data = DataProto(
+        None,
+        {
+            "prompt": ["p"] * 3,
+            "response": ["a", "bb", "cccccc"],
+            "row": [{}] * 3,
+            "seed": [0, 1, 2],
+        },
+    )
+    with WorkerGroup(Reward, 2, args=(function,), backend="local") as group:
+        return group.score(data)
+
+
+def test_a_rewards_other_keys_become_metrics():
+    out = score(lambda prompt, response, row: {"score": len(response), "long": len(response) > 2})
+    reduced = reduce_metrics(out.metrics)
+    assert out.batch["scores"].tolist() == [1, 2, 6]
+    assert (reduced["reward/mean"], reduced["reward/long"]) == (3, pytest.approx(1 / 3))
+
+
+@pytest.mark.parametrize("result", [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}])
+def test_a_reward_that_is_no_number_raises(result):
+    with pytest.raises(WorkerError, match="The reward function returned"):
+        score(lambda prompt, response, row: result)
