@@ -1,5 +1,6 @@
 """Hugging Face causal models, through the extra `hf`."""
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ class HfModel(LanguageModel):
         self._tokenizer = _pretrained("AutoTokenizer", name)
         self.model = _causal_model(name)
         self.width = self.model.get_output_embeddings().weight.shape[1]
+        takes = inspect.signature(self.model.forward).parameters  # transformers renamed this one.
+        self._cache = "cache" if "cache" in takes else "past_key_values"
         stops = self.model.generation_config.eos_token_id
         stops = [*(stops if isinstance(stops, list) else [stops]), self._tokenizer.eos_token_id]
         self.stop_tokens = [token for token in stops if token is not None]
@@ -51,8 +54,8 @@ class HfModel(LanguageModel):
 
     def next_logits(self, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
         inputs = _inputs(tokens, mask, start=0 if cache is None else -1)
-        output = self.model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return output.logits[:, -1], output.past_key_values
+        output = self.model(**inputs, **{self._cache: cache}, use_cache=True, logits_to_keep=1)
+        return output.logits[:, -1], getattr(output, self._cache)
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)

@@ -60,31 +60,38 @@ def _knock(address: str) -> None:
 
 
 def _start_quietly() -> None:
-    home = _scratch_home()
-    token = _token_setting(home)
-    for_workers = {"HOME": str(Path.home()), **token}
-    # The packages of `pip install --user` are found through HOME.
-    environment = {**_QUIET, **token, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-    with _on_loopback(environment):
+    home = str(Path.home())
+    with quietly() as token:
         ray.init(
             address="local",
             include_dashboard=False,
             logging_level=logging.WARNING,
-            runtime_env={"env_vars": for_workers},
+            runtime_env={"env_vars": {"HOME": home, **token}},
         )
 
 
 @contextmanager
-def _on_loopback(environment: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in environment if name in os.environ}
-    was_cluster = ray_constants.ENABLE_RAY_CLUSTER
-    os.environ.update(environment)
-    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read that variable when it was imported.
+def quietly() -> Iterator[dict[str, str]]:
+    """A Ray that is started in this block keeps to loopback. Yields where its token is."""
+    home, was_cluster = _scratch_home(), ray_constants.ENABLE_RAY_CLUSTER
+    token = _token_setting(home)
+    # The packages of `pip install --user` are found through HOME.
+    with _environment(**_QUIET, **token, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
+        try:
+            yield token
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
-        for name in environment:
+        for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
 
@@ -110,7 +117,7 @@ def _token_setting(scratch: Path) -> dict[str, str]:
     try:
         ensure_token_if_auth_enabled()
     except RuntimeError:
-        with _on_loopback({"HOME": str(scratch)}):
+        with _environment(HOME=str(scratch)):
             ensure_token_if_auth_enabled()
     tokens = (home / ".ray" / "auth_token" for home in (Path.home(), scratch))
     return next(({"RAY_AUTH_TOKEN_PATH": str(path)} for path in tokens if path.exists()), {})

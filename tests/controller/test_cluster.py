@@ -20,7 +20,7 @@ from controller import (
     WorkerError,
     WorkerGroup,
 )
-from controller.ray_backend.start import _QUIET, _on_loopback, _scratch_home, _token_setting
+from controller.ray_backend.start import quietly
 from tests.batches import assert_rows, make
 from tests.controller.probe import Probe, echo
 from tests.dataproto.test_container import tensors
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("no_shared_ray")
 
 @contextmanager
 def quiet_cluster(**head):
-    with _on_loopback({**_QUIET, **_token_setting(_scratch_home()), "HOME": str(_scratch_home())}):
+    with quietly():
         cluster = Cluster()
         try:
             cluster.add_node(num_cpus=1, include_dashboard=False, **head)

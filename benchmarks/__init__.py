@@ -1,0 +1,1 @@
+"""This library beside verl and bare Ray: `python -m benchmarks`."""
