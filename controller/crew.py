@@ -10,7 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from controller.backend import Backend, Handle, Ticket
-from controller.errors import WorkerDiedError, WorkerError, WorkerTimeoutError, name_ranks
+from controller.errors import (
+    ResourceError,
+    WorkerDiedError,
+    WorkerError,
+    WorkerTimeoutError,
+    name_ranks,
+)
 from controller.messages import Failure, Reply, Role
 from controller.packet import pack, unpack
 from dataproto import DataProtoError
@@ -196,7 +202,7 @@ def timed_out(flight: Flight, seconds: float, advice: str) -> WorkerTimeoutError
 def packed_argument(method: str, value: Any, serialize: Callable[[Any], Any] = pack) -> Any:
     try:
         return serialize(value)
-    except DataProtoError:
+    except (DataProtoError, ResourceError, WorkerError):
         raise
     except Exception as error:
         raise DataProtoError(f"An argument of {method} cannot be pickled: {error}") from error

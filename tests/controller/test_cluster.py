@@ -66,14 +66,15 @@ def sum_of_ranks(worker):
     return int(total)
 
 
-class TestTwoNodes:
-    @pytest.fixture(scope="class")
-    def second_node(self):
-        with quiet_cluster(num_gpus=2) as cluster:
-            node = cluster.add_node(num_cpus=1, num_gpus=2)
-            cluster.wait_for_nodes()
-            yield cluster, node
+@pytest.fixture(scope="class")
+def second_node():
+    with quiet_cluster(num_gpus=2) as cluster:
+        node = cluster.add_node(num_cpus=1, num_gpus=2)
+        cluster.wait_for_nodes()
+        yield cluster, node
 
+
+class TestTwoNodes:
     @pytest.mark.parametrize(
         ("size", "asked", "message"),
         [(3, {"cpus": 1}, "3 CPU in all.* has 2 CPU"), (1, {"gpus": 3}, "3 GPU.* 4 GPU on 2 node")],
