@@ -24,8 +24,8 @@ class Placement:
 class Ticket(NamedTuple):
     """A rank's answer, which may be still to come."""
 
-    head: Handle
     body: Handle
+    head: Handle
 
 
 class Backend(Protocol):

@@ -19,7 +19,8 @@ from controller.pieces import mark_filler, pack_rows, read_rows
 from controller.worker import Worker
 from dataproto import DataProto, DataProtoError, columns
 
-Answer = tuple[Packed, Packed]  # head and body
+# Body, then head. Ray stores them in this order, so a head that arrives vouches for its body.
+Answer = tuple[Packed, Packed]
 
 
 class Host:
@@ -40,7 +41,7 @@ class Host:
                 self.workers[name] = role.cls(*map(self._resolve, args), **kwargs)
         except Exception as error:
             return _failed(error)
-        return pack(Reply("dict")), pack({name: w._meshes for name, w in self.workers.items()})
+        return pack({name: w._meshes for name, w in self.workers.items()}), pack(Reply("dict"))
 
     def serve(self, number: int, oldest_open: int, *message: Packed) -> Answer:
         """Answer call `number`. The driver has seen the end of all before `oldest_open`."""
@@ -129,18 +130,18 @@ class _Call:
                 "Clone what it changes, or drop copy=False."
             )
         if not self._assignment.is_collected:
-            return pack(Reply("NoneType")), pack(None)
+            return pack(None), pack(Reply("NoneType"))
         is_bare = isinstance(result, TensorDictBase) and result.batch_dims == 1
         batch = DataProto.from_tensordict(result) if is_bare else result
         if not isinstance(batch, DataProto):
-            return pack(Reply(type(result).__name__)), _serialized(pack, result)
+            return _serialized(pack, result), pack(Reply(type(result).__name__))
         length, template = batch._length(), None
         rows = _serialized(pack_rows, batch)
         if self.request.wants_template:
             template = pack_rows(batch._take(slice(0, 0, 1)))
         head = _serialized(self._heads.send, batch)
         reply = Reply(type(result).__name__, head, length, batch._has_columns(), is_bare, template)
-        return pack(reply), rows
+        return rows, pack(reply)
 
     def _batch(self, place: Place, pieces: tuple[Packed, ...]) -> Any:
         (reads, real), (sent, is_bare) = self._assignment.batches[place], self.request.heads[place]
@@ -171,4 +172,4 @@ def _failed(error: Exception, wrote: bool = False) -> Answer:
         packed = pack(error, self_contained=True)
     summary = f"{type(error).__name__}: {error}"
     failure = Failure(summary, "".join(traceback.format_exception(error)), packed, False, wrote)
-    return pack(failure), b""
+    return b"", pack(failure)
