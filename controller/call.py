@@ -43,8 +43,13 @@ class Call:
 
     def run(self) -> Any:
         self._turn = self._crew.take_turn()
-        self._launch(lazy=False)
-        answers = self._land()
+        try:
+            self._launch(lazy=False)
+            answers = self._land()
+        except KeyboardInterrupt:  # It may come between the two.
+            if self._flight is not None:
+                self._crew.stop_watching(self._flight)
+            raise
         if self._options.dispatch._concat and self._options.execute is Execute.ALL:
             return answers.joined()
         return self._collect(answers)
@@ -114,17 +119,16 @@ class Call:
     def _resolve_futures(self) -> None:
         while self._futures and wait(self._futures, POLL_SECONDS):
             self._crew.check(self._method)
+        self._arguments = {p: self._resolved(v) for p, v in self._arguments.items()}
 
-        def resolved(value: Any, on_driver: bool) -> Any:
-            if isinstance(value, DataProtoFuture):
-                value = value._result()
-            if isinstance(value, Value) or (on_driver and isinstance(value, Source)):
-                return value.fetch()
-            if self._may_be_by_rank(value):
-                return type(value)(resolved(item, on_driver=True) for item in value)
-            return value
-
-        self._arguments = {p: resolved(v, on_driver=False) for p, v in self._arguments.items()}
+    def _resolved(self, value: Any, is_item: bool = False) -> Any:
+        if isinstance(value, DataProtoFuture):
+            value = value._result()
+        if isinstance(value, Value) or (is_item and isinstance(value, Source)):
+            return value.fetch()
+        if self._may_be_by_rank(value) and not is_item:
+            return type(value)(self._resolved(item, is_item=True) for item in value)
+        return value
 
     def _prepare(self, lazy: bool) -> None:
         options, crew = self._options, self._crew
@@ -136,7 +140,8 @@ class Call:
         arguments = self._only_columns(arguments)
         if options.send is Send.CUSTOM:
             self._custom, split = CustomSplit(self._group, self._method, options, split), None
-            arguments = self._by_rank(self._custom.dispatch(arguments))
+            with crew.ahead_of(self._turn):  # dispatch_fn may ask the workers something.
+                arguments = self._by_rank(self._custom.dispatch(arguments))
         ranks = [0] if options.execute is Execute.RANK_ZERO else range(crew.size)
         outbox = Outbox(crew.backend, self._method, arguments, ranks, split)
         self._messages = outbox.messages(
@@ -164,23 +169,21 @@ class Call:
         return {p: Source.of(v) if is_batch(v) else v for p, v in arguments.items()}
 
     def _only_columns(self, arguments: Arguments) -> Arguments:
-        keys, seen = self._options.columns, []
+        keys = self._options.columns
         if keys is None:
             return arguments
-
-        def narrowed(value: Any) -> Any:
-            if isinstance(value, ByRank):
-                items = (Source.of(item) if is_batch(item) else item for item in value.items)
-                return ByRank([narrowed(i).fetch() if isinstance(i, Source) else i for i in items])
+        narrowed, seen = dict(arguments), []
+        for place, value in arguments.items():
             if isinstance(value, Source):
+                narrowed[place] = value.only(keys)
                 seen.append(value)
-                return value.only(keys)
-            return value
-
-        arguments = {place: narrowed(value) for place, value in arguments.items()}
+            elif isinstance(value, ByRank):
+                seen += [Source.of(item) for item in value.items if is_batch(item)]
+                items = [Source.of(i).only(keys).fetch() if is_batch(i) else i for i in value.items]
+                narrowed[place] = ByRank(items)
         for key in keys if seen else ():
             self._holder(seen, key, "columns")
-        return arguments
+        return narrowed
 
     def _holder(self, sources: list[Source], key: Key, option: str) -> Source:
         for source in sources:
@@ -194,7 +197,7 @@ class Call:
     def _plan(self, sources: list[Source]) -> plan.Plan | None:
         options = self._options
         pad = options.pad or any(source.outline.is_padding_enabled() for source in sources)
-        if options.send is Send.CUSTOM and not options.pad and options.balance is None:
+        if options.send is Send.CUSTOM and not pad and options.balance is None:
             return None
         length, costs = common_length(self._method, sources), None
         if not any(source.has_columns for source in sources):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,10 @@ from controller.crew import Flight
 from controller.errors import ResultError
 from controller.heads import Outgoing
 from controller.packet import Packed, unpack
-from controller.pieces import Keys, Read, read_rows
+from controller.pieces import Keys, Read, read_rows, set_row_mask
 from controller.plan import Plan
 from controller.sources import Pieces, Source
-from dataproto import DataProto, Metrics, columns
+from dataproto import DataProto, DataProtoError, Metrics, columns
 
 
 class Answers:
@@ -42,7 +45,9 @@ class Answers:
                 results.append(unpack(body))
             else:
                 rows = self._real_rows(rank) if self._keeps_rows and reply.has_columns else None
-                results.append(self._finished(read_rows([Read({rank: (0, rows)})], [body]), [rank]))
+                batch = read_rows([Read({rank: (0, rows)})], [body])
+                set_row_mask(batch, self._row_mask([rank], None))
+                results.append(self._finished(batch, [rank]))
         return results
 
     def metrics(self) -> Metrics:
@@ -60,7 +65,10 @@ class Answers:
         parts = {r: (n, self._real_rows(r) if strip else None) for n, r in enumerate(ranks)}
         order = self._plan.order if self._plan and strip else None
         bodies = self._backend.get([self._bodies[rank] for rank in ranks])
-        return self._finished(read_rows([Read(parts, order)], bodies), self.ranks)
+        with self._collecting():
+            batch = read_rows([Read(parts, order)], bodies)
+            set_row_mask(batch, self._row_mask(ranks, order))
+            return self._finished(batch, self.ranks)
 
     def stored(self) -> Source | None:
         """`joined`, with the rows left where they are."""
@@ -68,17 +76,40 @@ class Answers:
             return None
         ranks = self._with_columns()
         templates = [self._replies[rank].template or b"" for rank in ranks]
-        head, packed_meta = self._head(self.ranks)
         is_bare = self._replies[self.ranks[0]].is_bare
-        if not ranks:
-            return Source(head, 0, packed_meta=packed_meta, is_bare=is_bare)
-        outline = read_rows([Read({r: (n, None) for n, r in enumerate(ranks)})], templates)
+        with self._collecting():
+            head, packed_meta = self._head(self.ranks)
+            if not ranks:
+                return Source(head, 0, packed_meta=packed_meta, is_bare=is_bare)
+            outline = read_rows([Read({r: (n, None) for n, r in enumerate(ranks)})], templates)
         sizes = [self._real_rows(rank).stop for rank in ranks]
         order = self._plan.order if self._plan else None
         handles = [self._bodies[rank] for rank in ranks]
         pieces = Pieces(self._backend, handles, np.cumsum([0, *sizes]), order)
-        stored = {pieces: Keys.of(outline)}
-        return Source(outline.union(head), sum(sizes), (), stored, packed_meta, is_bare)
+        stored, mask = {pieces: Keys.of(outline)}, self._row_mask(ranks, order)
+        return Source(outline.union(head), sum(sizes), (), stored, packed_meta, is_bare, mask)
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except DataProtoError as error:
+            advice = "Pad it to one width in the method, or make it jagged."
+            problem = re.sub("Pass pad_values.*", advice, str(error))
+            raise DataProtoError(
+                f"In the results of {self._method}, one part a rank: {problem}"
+            ) from None
+
+    def _row_mask(self, ranks: Sequence[int], order: np.ndarray | None) -> np.ndarray | None:
+        replies = {r: self._replies[r] for r in ranks if self._replies[r].has_columns}
+        if all(reply.row_mask is None for reply in replies.values()):
+            return None
+        masks = {
+            r: np.ones(x.length, bool) if x.row_mask is None else x.row_mask
+            for r, x in replies.items()
+        }
+        mask = np.concatenate([mask[self._real_rows(rank)] for rank, mask in masks.items()])
+        return mask if order is None else mask[order]
 
     @property
     def _keeps_rows(self) -> bool:
@@ -140,7 +171,8 @@ class Value:
         self, fetch: Callable[[], Any], metrics: Callable[[], Metrics] | None = None
     ) -> None:
         self.fetch = fetch
-        self.metrics = metrics or (lambda: metrics_of(fetch()))
+        # Once only, as numbers in a plain dict get their identity when they are read.
+        self.metrics = functools.cache(metrics or (lambda: metrics_of(fetch())))
 
 
 def metrics_of(result: Any) -> Metrics:

@@ -6,7 +6,8 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from controller.backend import Backend, Handle, Ticket
@@ -47,7 +48,8 @@ class Crew:
         self._stopped: str | None = None
         self._changed = threading.Condition()
         self._numbers = itertools.count()
-        self._turns: dict[object, None] = {}  # calls that are yet to be sent, in order
+        self._turns: deque[object] = deque()  # calls that are yet to be sent, in order
+        self._ahead_of: dict[int, object] = {}  # by thread
         self._flights: dict[int, Flight] = {}  # calls that someone waits for
         self._abandoned: dict[int, Flight] = {}  # failed calls that some ranks are still in
 
@@ -87,16 +89,26 @@ class Crew:
     def take_turn(self) -> object:
         turn = object()
         with self._changed:
-            self._turns[turn] = None
+            later = self._ahead_of.get(threading.get_ident())
+            self._turns.insert(self._turns.index(later) if later else len(self._turns), turn)
         return turn
+
+    @contextlib.contextmanager
+    def ahead_of(self, turn: object) -> Iterator[None]:
+        """Calls that this thread makes in the block come just before `turn`, not after it."""
+        self._ahead_of[threading.get_ident()] = turn
+        try:
+            yield
+        finally:
+            self._ahead_of.pop(threading.get_ident(), None)
 
     def is_next(self, turn: object) -> bool:
         with self._changed:
-            return next(iter(self._turns)) is turn and not self._abandoned
+            return self._turns[0] is turn and not self._abandoned
 
     def await_turn(self, turn: object, method: str) -> None:
         with self._changed:
-            while next(iter(self._turns)) is not turn:
+            while self._turns[0] is not turn:
                 self.check(method)
                 self._changed.wait(POLL_SECONDS)
         self._await_stragglers(method)
@@ -104,7 +116,8 @@ class Crew:
 
     def end_turn(self, turn: object) -> None:
         with self._changed:
-            self._turns.pop(turn, None)
+            if turn in self._turns:
+                self._turns.remove(turn)
             self._changed.notify_all()
 
     def launch(self, method: str, messages: Mapping[int, Sequence[Handle]]) -> Flight:
@@ -112,9 +125,14 @@ class Crew:
         with self._changed:
             number = next(self._numbers)
             oldest = min((*itertools.islice(self._flights, 1), *self._abandoned), default=number)
-        tickets = {r: self.backend.send(r, number, oldest, each) for r, each in messages.items()}
-        with self._changed:
-            flight = self._flights[number] = Flight(method, number, tickets)
+            flight = self._flights[number] = Flight(method, number, {})
+        try:
+            for rank, message in messages.items():
+                ticket = self.backend.send(rank, number, oldest, message)
+                flight.tickets[rank] = flight.running[rank] = ticket
+        except BaseException:
+            self.stop_watching(flight)
+            raise
         return flight
 
     def land(self, flight: Flight) -> None:
@@ -122,10 +140,12 @@ class Crew:
         try:
             self._watch(flight, self._timeout)
         finally:
-            with self._changed:
-                del self._flights[flight.number]
-                if flight.running:
-                    self._abandoned[flight.number] = flight
+            self.stop_watching(flight)
+
+    def stop_watching(self, flight: Flight) -> None:
+        with self._changed:
+            if self._flights.pop(flight.number, None) and flight.running:
+                self._abandoned[flight.number] = flight
 
     def _watch(self, flight: Flight, limit: float | None, spent: float = 0.0) -> None:
         began = time.monotonic() - spent

@@ -35,6 +35,7 @@ class DataProtoFuture:
     ) -> None:
         """The outcome is `step` of the inputs' outcomes, worked out when it is needed."""
         self._step, self._inputs = step, inputs
+        self._known: Outcome | None = None
         jobs = (each._jobs if isinstance(each, DataProtoFuture) else [each] for each in inputs)
         self._jobs: dict[Job, None] = {j: None for run in jobs for j in run if isinstance(j, Job)}
 
@@ -50,7 +51,7 @@ class DataProtoFuture:
     def get_metrics(self, timeout: float | None = None) -> Metrics:
         """The result's metrics. No row is fetched."""
         outcome = self._result(timeout)
-        return outcome.metrics() if isinstance(outcome, Value) else outcome.outline.metrics.copy()
+        return (outcome.metrics() if isinstance(outcome, Value) else outcome.outline.metrics).copy()
 
     def select(
         self,
@@ -98,20 +99,18 @@ class DataProtoFuture:
         return self._outcome()
 
     def _outcome(self) -> Outcome:
-        outcomes = (each.result() if isinstance(each, Job) else each for each in self._inputs)
-        return self._step(
-            *(o._outcome() if isinstance(o, DataProtoFuture) else o for o in outcomes)
-        )
+        if self._known is None:
+            self._known = self._step(*map(_outcome_of, self._inputs))
+        return self._known
 
     def _with_batches(self, change: Callable[[Source], Source]) -> DataProtoFuture:
         """The same future, after a change to each of the caller's batches in it."""
-
-        def changed(each: Any) -> Any:
-            if isinstance(each, DataProtoFuture):
-                return each._with_batches(change)
-            return change(each) if isinstance(each, Source) else each
-
-        return DataProtoFuture(self._step, *map(changed, self._inputs))
+        inputs = [
+            each._with_batches(change) if isinstance(each, DataProtoFuture) else each
+            for each in self._inputs
+        ]
+        inputs = [change(each) if isinstance(each, Source) else each for each in inputs]
+        return DataProtoFuture(self._step, *inputs)
 
 
 def wait(futures: Sequence[DataProtoFuture], timeout: float | None) -> list[Job]:
@@ -122,6 +121,12 @@ def wait(futures: Sequence[DataProtoFuture], timeout: float | None) -> list[Job]
         if job not in waiting:
             job.result()
     return [job for job in jobs if job in waiting]
+
+
+def _outcome_of(given: Job | DataProtoFuture | Source) -> Outcome:
+    if isinstance(given, DataProtoFuture):
+        return given._outcome()
+    return given.result() if isinstance(given, Job) else given
 
 
 def _source(outcome: Outcome) -> Source:

@@ -7,6 +7,9 @@ reference, and the driver puts its own object in that place.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from torch import Tensor
+
 from controller.packet import Packed, Packet, pack, same_bytes, unpack
 from dataproto import DataProto, Metrics
 from dataproto.equality import equal
@@ -73,8 +76,10 @@ class Incoming:
         self._packed = common.values
         self._values = [unpack(each) for each in common.values]
         self._layers = [Layer(each.data) for each in common.layers]
+        self._keys: dict[int, str] = {}
 
     def receive(self, sent: Sent) -> DataProto:
+        self._keys |= {body: key for key, (how, body) in sent[0].items() if how == _SHARED}
         return _head(sent, self._values, self._layers)
 
     def send(self, result: DataProto) -> Sent:
@@ -84,12 +89,14 @@ class Incoming:
             if _is_metrics(key, value):
                 meta[key] = _METRICS, transport.export(value, shared)
             else:
-                meta[key] = (_ATOM, value) if type(value) in _ATOMS else self._returned(value)
+                meta[key] = (_ATOM, value) if type(value) in _ATOMS else self._returned(key, value)
         return meta, transport.export(result.metrics, shared)
 
-    def _returned(self, value: Any) -> tuple[int, Any]:
+    def _returned(self, key: str, value: Any) -> tuple[int, Any]:
         packed = pack_value(value)
         for number, (given, before) in enumerate(zip(self._values, self._packed)):
+            if value is not given and self._keys.get(number) != key:
+                continue
             # Equal objects may pickle to other bytes; a set does, in another process.
             if same_bytes(packed, before) or (value is given and equal(value, unpack(before))):
                 return _SHARED, number
@@ -107,6 +114,15 @@ def pack_values(meta_info: dict[str, Any], packed: Mapping[str, Packed]) -> dict
         for key, value in adopt_metrics(meta_info).items()
         if type(value) not in _ATOMS and not _is_metrics(key, value)
     }
+
+
+def restore_changed(meta_info: dict[str, Any], packed: Mapping[str, Packed]) -> None:
+    """Put back data that the caller edited after it was sent. An object stays the caller's own."""
+    for key, before in packed.items():
+        is_data = type(meta_info.get(key)) in (dict, list, set, np.ndarray, Tensor)
+        if is_data and not same_bytes(pack_value(meta_info[key]), before):
+            sent = unpack(before)
+            meta_info[key] = meta_info[key] if equal(meta_info[key], sent) else sent
 
 
 def _is_metrics(key: str, value: Any) -> bool:

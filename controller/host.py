@@ -15,7 +15,7 @@ from torch import Tensor
 from controller import heads
 from controller.messages import Assignment, Failure, Place, Reply, Request, Role
 from controller.packet import Packed, pack, unpack
-from controller.pieces import mark_filler, pack_rows, read_rows
+from controller.pieces import pack_rows, read_rows, row_mask_of, set_row_mask, unshare_objects
 from controller.worker import Worker
 from dataproto import DataProto, DataProtoError, columns
 
@@ -88,9 +88,15 @@ class Host:
             threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
         async def wait() -> Any:
-            return await result
+            try:
+                return await result, None
+            except SystemExit as exit_:  # It would stop the loop, and leave the caller waiting.
+                return None, exit_
 
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+        value, exit_ = asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+        if exit_ is not None:
+            raise exit_
+        return value
 
 
 class Arrived:
@@ -140,16 +146,18 @@ class _Call:
         if self.request.wants_template:
             template = pack_rows(batch._take(slice(0, 0, 1)))
         head = _serialized(self._heads.send, batch)
-        reply = Reply(type(result).__name__, head, length, batch._has_columns(), is_bare, template)
+        shape = length, batch._has_columns(), is_bare, row_mask_of(batch)
+        reply = Reply(type(result).__name__, head, *shape, template)
         return rows, pack(reply)
 
     def _batch(self, place: Place, pieces: tuple[Packed, ...]) -> Any:
-        (reads, real), (sent, is_bare) = self._assignment.batches[place], self.request.heads[place]
+        (reads, mask), (sent, is_bare) = self._assignment.batches[place], self.request.heads[place]
         batch, head = read_rows(reads, pieces, self.request.borrow), self._heads.receive(sent)
         batch.meta_info, batch._metrics = head.meta_info, head.metrics
-        if real is not None:
-            mark_filler(batch, real)
-        if self.request.borrow:
+        set_row_mask(batch, mask)
+        if not self.request.borrow:
+            unshare_objects(batch)
+        else:
             for array in batch.non_tensor_batch.values():
                 array.flags.writeable = False
             # torch cannot refuse a write, but it counts them, through any view.

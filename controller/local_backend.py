@@ -1,13 +1,18 @@
 """Workers that run one after another in the caller's process, behind the same serialization."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from controller.backend import Handle, Placement, Ticket
 from controller.host import Answer, Host
 from controller.messages import Failure, Role
 from controller.packet import Packed, Packet
 from controller.worker import acting_as
+
+_one_at_a_time = threading.RLock()  # The acting rank is the whole process's.
 
 
 class _Kept(Packet):
@@ -53,5 +58,12 @@ class LocalBackend:
             host.close()
 
     def _run(self, rank: int, action: Callable[..., Answer], *args: Any) -> Ticket:
-        with acting_as(rank, len(self._hosts)):
+        # A worker on Ray would not inherit the caller's no_grad or autocast.
+        with (
+            _one_at_a_time,
+            acting_as(rank, len(self._hosts)),
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+        ):
             return Ticket(*map(self.put, action(*args)))

@@ -8,6 +8,8 @@ body, which stays in the object store until someone needs it.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from controller.heads import Common, Sent
 from controller.packet import Packed
 from controller.pieces import Read
@@ -36,7 +38,7 @@ class Request(NamedTuple):
 
 class Assignment(NamedTuple):
     values: dict[Place, int]  # the piece that holds each argument that is no batch
-    batches: dict[Place, tuple[list[Read], int | None]]  # with the count of rows before filler
+    batches: dict[Place, tuple[list[Read], np.ndarray | None]]  # with the row mask
     is_collected: bool
 
 
@@ -48,6 +50,7 @@ class Reply(NamedTuple):
     length: int = 0
     has_columns: bool = False
     is_bare: bool = False
+    row_mask: np.ndarray | None = None
     template: Packed | None = None  # the columns, with no rows
 
 

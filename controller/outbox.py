@@ -10,7 +10,7 @@ from controller.backend import Backend, Handle
 from controller.crew import packed_argument
 from controller.messages import Assignment, Place, Request
 from controller.packet import pack
-from controller.plan import Plan
+from controller.plan import Plan, Shard
 from controller.sources import Source
 
 
@@ -84,10 +84,10 @@ class Outbox:
         batches: dict[Place, Any] = {}
         pieces: list[Handle] = []
         for place, source in self.sources.items():
-            rows, real = slice(0, source.length, 1), None
+            dealt = Shard(slice(0, source.length, 1), source.length)
             if self.plan is not None and shard is not None and source.has_columns:
-                rows, real = self.plan.shards[shard]  # type: ignore[assignment]
-            batches[place] = source.deal(rows, self._backend, pieces), real
+                dealt = self.plan.shards[shard]
+            batches[place] = source.deal(dealt.rows, self._backend, pieces), source.mask_of(dealt)
         return batches, pieces
 
     def _keep(self, value: Any) -> Handle:

@@ -37,7 +37,7 @@ def pack_rows(batch: DataProto) -> Packed:
         plain = type(array) is np.ndarray and array.dtype.kind not in "OV"
         arrays[name] = wire.encode(array) if plain else pack(array)
     tensors = None if batch.batch is None else wire.encode(batch.batch)
-    return pack((tensors, arrays, batch._row_mask))
+    return pack((tensors, arrays))
 
 
 def read_rows(reads: Sequence[Read], pieces: Sequence[Packed], borrow: bool = False) -> DataProto:
@@ -48,13 +48,27 @@ def read_rows(reads: Sequence[Read], pieces: Sequence[Packed], borrow: bool = Fa
     return batch
 
 
-def mark_filler(batch: DataProto, real: int) -> None:
-    """Mark the rows after the first `real` as filler."""
-    if real < len(batch):
-        batch._row_mask = batch._real_rows() & (torch.arange(len(batch), device="cpu") < real)
-        for array in batch.non_tensor_batch.values():
-            if array.dtype == object:  # Or a change to the filler would reach the row it copies.
-                array[real:] = unpack(pack(array[real:]))
+def row_mask_of(batch: DataProto) -> np.ndarray | None:
+    """None unless some row is filler. It travels with the head, as it belongs to no one column."""
+    return None if batch._row_mask is None or batch._row_mask.all() else batch._row_mask.numpy()
+
+
+def set_row_mask(batch: DataProto, mask: np.ndarray | None) -> None:
+    batch._row_mask = None if mask is None or mask.all() else torch.from_numpy(mask.copy())
+
+
+def unshare_objects(batch: DataProto) -> None:
+    """Give each row its own objects, which `repeat` and padding leave shared.
+
+    Otherwise a change to one row would reach just those copies that are in the same shard.
+    """
+    for array in batch.non_tensor_batch.values():
+        if array.dtype == object and not set(map(type, array.flat)) <= wire.ATOMS:
+            seen = set()
+            for index, value in enumerate(array.flat):
+                if id(value) in seen and type(value) not in wire.ATOMS:
+                    array[np.unravel_index(index, array.shape)] = unpack(pack(value))
+                seen.add(id(value))
 
 
 def _read(read: Read, pieces: Sequence[Packed], borrow: bool) -> DataProto:
@@ -72,7 +86,7 @@ def _read(read: Read, pieces: Sequence[Packed], borrow: bool) -> DataProto:
 
 
 def _open(piece: Packed, keys: Keys | None, borrow: bool) -> DataProto:
-    tensors, arrays, row_mask = unpack(piece, borrow=True)
+    tensors, arrays = unpack(piece, borrow=True)
     if keys is not None:
         tensors = _only(tensors, keys.tensors, ()) if keys.tensors and tensors else None
         arrays = {name: arrays[name] for name in keys.arrays if name in arrays}
@@ -81,7 +95,7 @@ def _open(piece: Packed, keys: Keys | None, borrow: bool) -> DataProto:
         for name, array in arrays.items()
     }
     batch = None if tensors is None else wire.decode(tensors, borrow)
-    return DataProto._of(batch, decoded, {}, Metrics(), row_mask)
+    return DataProto._of(batch, decoded, {}, Metrics(), None)
 
 
 def _only(encoded: Any, keys: Collection[Key], path: tuple[str, ...]) -> Any:

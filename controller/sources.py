@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from controller import heads, plan
 from controller.backend import Backend, Handle
 from controller.packet import Packed
-from controller.pieces import Keys, Read, pack_rows, read_rows
+from controller.pieces import Keys, Read, pack_rows, read_rows, row_mask_of, set_row_mask
 from dataproto import DataProto, DataProtoError, columns
 from dataproto.columns import Key, Rows
 from dataproto.validation import key_list
@@ -49,13 +49,15 @@ class Source:
     stored: dict[Pieces, Keys] = field(default_factory=dict)
     packed_meta: dict[str, Packed] = field(default_factory=dict)
     is_bare: bool = False  # a TensorDict, not a DataProto
+    row_mask: np.ndarray | None = None
 
     @classmethod
     def of(cls, batch: DataProto | TensorDictBase) -> Source:
         """The batch as it is now: its outline is the batch itself, until `outlined`."""
         is_bare = not isinstance(batch, DataProto)
         data = DataProto.from_tensordict(batch) if is_bare else batch
-        return cls(data, data._length(), (data,), is_bare=is_bare)
+        length, held = data._length(), (data,) if data._has_columns() else ()
+        return cls(data, length, held, is_bare=is_bare, row_mask=row_mask_of(data))
 
     @property
     def has_columns(self) -> bool:
@@ -107,14 +109,23 @@ class Source:
             stored[pieces] = Keys(
                 {*ours.tensors, *keys.tensors}, list(dict.fromkeys([*ours.arrays, *keys.arrays]))
             )
+        masks = [s.row_mask for s in (self, other) if s.row_mask is not None and s.has_columns]
         return Source(
             self.outline.select().union(other.outline),
             self.length if self.has_columns else other.length,
-            tuple(batch for batch in self.held + other.held if batch._has_columns()),
+            self.held + other.held,
             stored,
             other.packed_meta | self.packed_meta,
             self.is_bare,
+            masks[0] & masks[-1] if masks else None,
         )
+
+    def mask_of(self, shard: plan.Shard) -> np.ndarray | None:
+        size = columns.count(shard.rows)
+        if not self.has_columns or (self.row_mask is None and shard.real == size):
+            return None
+        real = np.arange(size) < shard.real
+        return real if self.row_mask is None else real & self.row_mask[shard.rows]
 
     def deal(self, rows: Rows, backend: Backend, handles: list[Handle]) -> list[Read]:
         """How to read `rows`. The pieces that hold them are appended to `handles`."""
@@ -144,6 +155,10 @@ class Source:
                 pieces.check()
             for held in self.held:
                 batch.union(held)
+            set_row_mask(batch, self.row_mask)
+        elif batch.batch is not None:
+            batch.batch = batch.batch if self.has_columns else columns.assemble({}, (self.length,))
+        heads.restore_changed(batch.meta_info, self.packed_meta)
         return batch.to_tensordict() if self.is_bare else batch
 
 

@@ -18,7 +18,7 @@ from dataproto import columns, jagged
 
 Encoded = tuple[Any, ...]  # a tag, then what that sort of column needs
 
-_ATOMS = {str, bytes, int, float, bool, type(None)}
+ATOMS = {str, bytes, int, float, bool, type(None)}
 
 
 def encode(column: Any, protocol: int = 5) -> Encoded:
@@ -103,7 +103,7 @@ def compact(value: Any, done: dict[int, Any] | None = None) -> Any:
     kind = type(value)
     if kind is not Tensor and kind not in (list, tuple, dict):
         return value
-    if kind is not Tensor and set(map(type, _items(value))) <= _ATOMS:
+    if kind is not Tensor and set(map(type, _items(value))) <= ATOMS:
         return value
     done = {} if done is None else done
     if id(value) not in done:

@@ -1,5 +1,7 @@
 """Batches whose every cell follows from its row's id, so expected rows need no code under test."""
 
+import itertools
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
@@ -16,7 +18,7 @@ def jagged(rows, dtype=torch.int64):
 def rows_of(column):
     if isinstance(column, torch.Tensor) and column.is_nested:
         offsets = column.offsets().tolist()
-        return [column.values()[a:b].tolist() for a, b in zip(offsets, offsets[1:])]
+        return [column.values()[a:b].tolist() for a, b in itertools.pairwise(offsets)]
     return column.tolist()
 
 

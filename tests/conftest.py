@@ -35,7 +35,8 @@ def tiny_gpt2(tmp_path_factory):
     import transformers
 
     words = {
-        word: index for index, word in enumerate("<end> <unk> user: bot: good bad day a".split())
+        word: index
+        for index, word in enumerate(["<end>", "<unk>", "user:", "bot:", "good", "bad", "day", "a"])
     }
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

@@ -189,7 +189,7 @@ def _head_or_failure(ref: Any) -> Any:
             return Failure("Ray's object store is full, with no room for the result.", str(error))
         if isinstance(error, _DEATHS):
             return Failure(str(error), died=True)
-        summary = f"{type(cause).__name__}: {str(cause).strip().splitlines()[0]}"
+        summary = f"{type(cause).__name__}: {cause}".partition("\n")[0]
         return Failure(summary, str(error))
 
 

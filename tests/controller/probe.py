@@ -16,6 +16,10 @@ def _chunks(group, function, data):
     return ([function] * group.world_size, data.chunk(group.world_size)), {}
 
 
+def _ask_for_ranks(group):
+    return (group.everywhere(lambda worker: worker.rank),), {}
+
+
 CUSTOM = {"dispatch_fn": _chunks, "collect_fn": lambda group, results: DataProto.concat(results)}
 MODES = {"rows": Dispatch.DP_COMPUTE_PROTO, "mesh": Dispatch.mesh("pairs"), "custom": CUSTOM}
 
@@ -51,6 +55,10 @@ class Probe(Worker):
     @register(Dispatch.DP_COMPUTE_PROTO, materialize_futures=False)
     def lazily(self, future):
         return future.get()
+
+    @register({"dispatch_fn": _ask_for_ranks, "collect_fn": lambda group, results: results})
+    def asks_first(self, rank):
+        return 10 + rank
 
     def unregistered(self):
         return self.rank

@@ -1,6 +1,7 @@
 """One suite for both backends."""
 
 import asyncio
+import gc
 import os
 import pickle
 import threading
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from controller import Dispatch, Worker, WorkerError, WorkerGroup, WorkerTimeoutError, register
-from dataproto import DataProto, DataProtoError, Metrics, reduce_metrics
+from dataproto import DataProto, DataProtoError, Metrics, pad_dataproto_to_divisor, reduce_metrics
 from tests.batches import CELLS, assert_rows, kinds_of_column, make
 from tests.controller.probe import MODES, Probe, echo, method_name, wait_for
 from tests.dataproto.test_container import Tokenizer, tensors
@@ -222,13 +223,13 @@ def test_a_worker_may_change_its_input_and_nobody_elses(four, width):
     assert not any(np.stack(column).any() for column in data.non_tensor_batch.values())
 
 
-def test_filler_shares_no_object_with_the_row_it_copies(two):
+def test_filler_and_repeated_rows_share_no_object(two):
     def append(worker, data):
         for row in data.non_tensor_batch["o"]:
             row.append(1)
         return data
 
-    out = two.rows_padded(append, DataProto(None, {"o": [[], [], []]}))
+    out = two.rows_padded(append, DataProto(None, {"o": [[]]}).repeat(3))
     assert out.non_tensor_batch["o"].tolist() == [[1], [1], [1]]
 
 
@@ -486,3 +487,51 @@ def test_the_rows_of_a_chain_never_pass_through_the_driver(on_ray, four, two):
 
 def test_every_kind_of_column_makes_the_trip(four):
     assert_rows(four.rows(echo, make(range(7))), range(7), CELLS)
+
+
+def test_the_callers_own_filler_stays_filler_through_futures(four, two):
+    padded, _ = pad_dataproto_to_divisor(tensors(x=[10, 0, 2]), 2)
+    renamed = two.rows.submit(lambda worker, data: tensors(id=data.batch["x"]), padded)
+    joined = renamed.union(padded).union(DataProto(meta_info={"t": 1})).select(["id"])
+    out = four.rows_padded.submit(measure, two.mesh.submit(echo, joined), "r").get()
+    assert out.row_mask.tolist() == [True, True, True, False]
+    assert (reduce_metrics(out.metrics)["r/mean"], out.meta_info) == (4, {"t": 1})
+
+
+def test_a_result_has_meta_info_as_it_was_sent(two):
+    def add_a_key(worker, data):
+        return DataProto(meta_info={"errors": [], **data.meta_info})
+
+    data = make(range(2), meta_info={"stop": [], "config": {"t": 1}})
+    future = two.rows.submit(add_a_key, data)
+    data.meta_info["config"]["t"] = 2
+    future.get().meta_info["errors"].append("late")
+    assert future.get().meta_info == {"errors": [], "stop": [], "config": {"t": 1}}
+
+
+def test_a_futures_metrics_count_once_however_often_they_are_read(two):
+    future = two.count.submit(make(range(5)))
+    assert future.get_metrics().merge(future.get_metrics()) == {"rows": [3, 2]}
+
+
+def test_a_dispatch_fn_may_call_its_own_group(two):
+    assert two.asks_first() == two.asks_first.submit().get() == [10, 11]
+
+
+def test_a_worker_does_not_inherit_the_callers_torch_modes(two):
+    def modes(worker, data):
+        return tensors(grad=[torch.is_grad_enabled()], dtype=torch.ones(1, 1) @ torch.ones(1, 1))
+
+    with torch.inference_mode(), torch.autocast("cpu"):
+        out = two.rows_borrowed(modes, tensors(x=[1, 2])).batch
+    assert out["grad"].all() and out["dtype"].dtype == torch.float32
+
+
+def test_a_call_leaves_nothing_for_the_garbage_collector(two):
+    gc.collect()
+    gc.disable()
+    try:
+        two.rows_narrow(echo, make(range(4)))
+        assert not any(type(each).__name__ in ("Call", "Answers") for each in gc.get_objects())
+    finally:
+        gc.enable()

@@ -70,7 +70,13 @@ def by_numpy(kind, values, weights):
         return None
     mean = np.average(values, weights=weights)
     spread = np.sqrt(np.average((values - mean) ** 2, weights=weights))
-    return dict(mean=mean, std=spread, min=values.min(), max=values.max(), last=values[-1])[kind]
+    return {
+        "mean": mean,
+        "std": spread,
+        "min": values.min(),
+        "max": values.max(),
+        "last": values[-1],
+    }[kind]
 
 
 @given(
