@@ -74,6 +74,8 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(obj)
         if kind is Tensor:
             return wire.reduce_tensor(obj)
+        if kind is type and obj.__module__.startswith("controller."):
+            return NotImplemented  # By name, without cloudpickle's slow look at whether it can.
         if kind.__name__ in ("ObjectRef", "ActorHandle") and kind.__module__.startswith("ray"):
             # Ray must see these itself, to keep what they refer to alive.
             self.handles.append(obj)

@@ -28,6 +28,14 @@ def children(batch: Any) -> Mapping[str, Any]:
     return {} if batch is None else dict(batch.items())
 
 
+def are_dense(columns: Mapping[Any, Any]) -> bool:
+    """The usual case, told apart quickly: nothing but plain tensors."""
+    for column in columns.values():  # noqa: SIM110 (a generator takes twice as long)
+        if type(column) is not Tensor or column.is_nested:
+            return False
+    return True
+
+
 def leaves(batch: TensorDictBase | None, path: tuple[str, ...] = ()) -> Iterator[tuple[Key, Any]]:
     for name, column in children(batch).items():
         if isinstance(column, TensorDictBase):
@@ -38,24 +46,36 @@ def leaves(batch: TensorDictBase | None, path: tuple[str, ...] = ()) -> Iterator
 
 def assemble(columns: dict[str, Any], size: Sequence[int], device: Any = None) -> TensorDict:
     """A `TensorDict` of columns that are known to fit; checking would cost more than slicing."""
-    return TensorDict._new_unsafe(columns, batch_size=torch.Size(size), device=device)
+    size = size if type(size) is torch.Size else torch.Size(size)
+    return TensorDict._new_unsafe(columns, batch_size=size, device=device)
 
 
 def rebuild(columns: dict[str, Any], rows: int, like: TensorDictBase) -> TensorDict:
     """`assemble`, for columns that were made by moving the rows of `like`."""
-    if any(isinstance(column, Tensor) and column.is_nested for column in columns.values()):
+    if not are_dense(columns):
         jagged.share_offsets(columns)
     size = like.batch_size
     return assemble(columns, (rows, *size[1:]) if len(size) > 1 else (rows,), like.device)
 
 
-def shallow_copy(batch: TensorDictBase) -> TensorDict:
-    """An unlocked `TensorDict` of the same tensors."""
-    columns = {
-        name: column if isinstance(column, Tensor) else shallow_copy(column)
-        for name, column in children(batch).items()
-    }
+def shallow_copy(batch: TensorDictBase, keys: Sequence[Key] | None = None) -> TensorDict:
+    """An unlocked `TensorDict` of the same tensors: all of them, or those under `keys`."""
+    found = children(batch)
+    if keys is not None and tuple in map(type, keys):
+        return shallow_copy(batch).select(*keys)
+    columns: Any = dict(found) if keys is None else {key: found[key] for key in keys}  # type: ignore[index]
+    if not are_dense(columns):
+        columns = {k: c if isinstance(c, Tensor) else shallow_copy(c) for k, c in columns.items()}
     return assemble(columns, batch.batch_size, batch.device)
+
+
+def without(batch: TensorDictBase, keys: Sequence[Key]) -> TensorDict:
+    """A shallow copy that lacks `keys`, and any nested `TensorDict` that this leaves empty."""
+    rest = shallow_copy(batch).exclude(*keys)
+    for key in keys:
+        while isinstance(key, tuple) and (key := key[:-1]) and not children(rest.get(key, None)):
+            rest = rest.exclude(key)
+    return rest
 
 
 def object_column(rows: Sequence[Any]) -> np.ndarray:
@@ -65,9 +85,9 @@ def object_column(rows: Sequence[Any]) -> np.ndarray:
 
 def is_large(tensor: Tensor, rows: int) -> bool:
     """Whether `rows` rows like this tensor's are best put in memory from `allocate`."""
-    nbytes = rows * math.prod(tensor.shape[1:]) * tensor.element_size()
-    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
-    return nbytes >= _HUGE_PAGE_BYTES and plain and not tensor.requires_grad
+    if tensor.layout != torch.strided or tensor.nbytes * rows <= _HUGE_PAGE_BYTES * tensor.size(0):
+        return False
+    return type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
 
 
 def allocate(like: Tensor, rows: int) -> Tensor:
@@ -82,14 +102,14 @@ def count(rows: Rows) -> int:
     return len(range(rows.start, rows.stop, rows.step)) if isinstance(rows, slice) else len(rows)
 
 
-def take(column: Any, rows: Rows) -> Any:
-    """Some rows of a column: a view for a slice, a copy for positions."""
+def take(column: Any, rows: Rows, index: Tensor | None = None) -> Any:
+    """Some rows of a column: a view for a slice, a copy for positions (`index`, as a tensor)."""
     if isinstance(column, Tensor):
         if column.is_nested:
             return jagged.take(column, rows)
         if isinstance(rows, slice):
             return column[rows]
-        index = torch.from_numpy(rows)
+        index = torch.from_numpy(rows) if index is None else index
         if is_large(column, len(rows)):
             return torch.index_select(column, 0, index, out=allocate(column, len(rows)))
         if column.is_cpu and column.dim() > 1:
@@ -97,7 +117,8 @@ def take(column: Any, rows: Rows) -> Any:
         return column[index]
     if isinstance(column, np.ndarray):
         return column[rows]
-    taken = {name: take(child, rows) for name, child in children(column).items()}
+    index = None if isinstance(rows, slice) else torch.from_numpy(rows)
+    taken = {name: take(child, rows, index) for name, child in children(column).items()}
     return rebuild(taken, count(rows), column)
 
 
@@ -133,6 +154,8 @@ def resolve(index: Any, length: int) -> Rows:
             raise DataProtoError(f"Cannot take the rows {index}: {error}.") from error
         return slice(start, max(start, stop), step) if step > 0 else np.arange(start, stop, step)
     array = as_array(index)
+    if isinstance(index, tuple):  # To NumPy it is one index for each dimension.
+        raise DataProtoError("A batch takes one index, of rows. To choose several, use a list.")
     if array.ndim != 1 or (array.dtype.kind not in "biu" and array.size):
         hint = " For a column, use .batch[name]." if isinstance(index, str) else ""
         raise DataProtoError(

@@ -10,7 +10,7 @@ from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -19,7 +19,7 @@ from dataproto.columns import Key, Rows, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError, RowIndexError
 from dataproto.item import DataProtoItem
-from dataproto.meta import AUTO_PADDING_KEY, copy_meta, join_meta
+from dataproto.meta import AUTO_PADDING_KEY, adopt_metrics, copy_meta, join_meta
 from dataproto.metrics.record import Metrics, MetricsLike
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
@@ -56,6 +56,8 @@ class DataProto:
     ) -> None:
         self.batch = as_batch(batch)
         self.non_tensor_batch = _as_dict("non_tensor_batch", non_tensor_batch)
+        if isinstance(meta_info, dict):  # It may be another batch's, whose metrics are these too.
+            adopt_metrics(meta_info)
         self.meta_info = copy_meta(_as_dict("meta_info", meta_info))
         self._metrics = Metrics(metrics)
         self._row_mask = None
@@ -111,6 +113,7 @@ class DataProto:
         metrics: MetricsLike | None = None,
     ) -> Self:
         """Tensors go to `batch`; arrays and lists go to `non_tensor_batch`."""
+        data = _as_dict("data", data)
         tensors = {name: v for name, v in data.items() if isinstance(v, Tensor | TensorDictBase)}
         others = {name: value for name, value in data.items() if name not in tensors}
         return cls.from_dict(tensors, others, meta_info, auto_padding=auto_padding, metrics=metrics)
@@ -124,17 +127,18 @@ class DataProto:
         *,
         metrics: MetricsLike | None = None,
     ) -> Self:
-        """The inverse of `to_tensordict`."""
-        batch, non_tensors, settings, carried = tensordicts.take_apart(tensor_dict)
+        """The inverse of `to_tensordict`, but that non-tensor columns hold objects."""
+        batch, non_tensors, settings, carried, row_mask = tensordicts.take_apart(tensor_dict)
         settings |= meta_info or {}
         data = cls.from_dict(batch, non_tensors, settings, num_batch_dims, metrics=carried)
         data.metrics.merge(metrics or {})
+        data._row_mask = row_mask
         return data
 
     @classmethod
     def concat(cls, data: Iterable[DataProto], pad_values: Mapping[Key, Any] | None = None) -> Self:
         """Join batches by row. Columns named in `pad_values` are right-padded to the widest."""
-        if isinstance(data, DataProto):
+        if isinstance(data, DataProto) or not isinstance(data, Iterable):
             raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
         return cls._concat(dict(enumerate(data)), pad_values or {})
 
@@ -152,6 +156,8 @@ class DataProto:
     @overload
     def __getitem__(self, item: Slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
     def __getitem__(self, item: Any) -> DataProtoItem | Self:
+        if type(item) is int:
+            return self._item(item)
         if isinstance(item, Tensor | np.ndarray) and not item.ndim:
             item = item.item()
         if isinstance(item, numbers.Integral) and not isinstance(item, bool):
@@ -199,8 +205,12 @@ class DataProto:
     def group_by(self, key: Key) -> dict[Any, Self]:
         """The rows of each value of a column, in first-seen order."""
         groups: dict[Any, list[int]] = {}
-        for row, value in enumerate(self._column(key).tolist()):
+        column = self._column(key)
+        if column.ndim != 1 or isinstance(column, TensorDictBase):
+            raise DataProtoError(f"Cannot group by {key!r}, which has more than one value a row.")
+        for row, value in enumerate(column.tolist()):
             try:
+                value = value.tolist() if isinstance(value, Tensor) else value
                 groups.setdefault(np.nan if equal(value, np.nan) else value, []).append(row)
             except TypeError as error:
                 raise DataProtoError(
@@ -219,11 +229,15 @@ class DataProto:
         """Mini-batches, the last maybe smaller. To shuffle, pass `{"shuffle": True}`."""
         size = whole_number("mini_batch_size", mini_batch_size, 1)
         epochs = whole_number("epochs", epochs, 0)
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        generator = None if seed is None else torch.Generator().manual_seed(int(seed))
         options = {"generator": generator, **(dataloader_kwargs or {})}
-        rows: Any = range(self._length())
-        loader = DataLoader(rows, batch_size=size, **options) if rows else ()
-        return (self[indices] for _ in range(epochs) for indices in loader)
+        data = self._shallow_copy()  # A later reorder must not reach an epoch under way.
+        rows: Any = range(len(data))
+        try:
+            loader = DataLoader(rows, batch_size=size, **options) if rows else ()
+        except (TypeError, ValueError) as error:
+            raise DataProtoError(f"Cannot use these dataloader_kwargs: {error}") from error
+        return (data[indices] for _ in range(epochs) for indices in loader)
 
     def reorder(self, indices: Sequence[int] | np.ndarray | Tensor) -> None:
         """`select_idxs`, in place."""
@@ -252,11 +266,11 @@ class DataProto:
 
         As in verl, a missing tensor raises, and another missing key is passed over.
         """
-        data = self._shallow_copy()
-        if batch_keys is not None:
-            keys = self._tensor_keys(batch_keys)
-            data.batch = None if self.batch is None else data.batch.select(*keys)
-        data.non_tensor_batch = _only(data.non_tensor_batch, non_tensor_batch_keys)
+        self._length()
+        keys = None if batch_keys is None else self._tensor_keys(batch_keys)
+        batch = None if self.batch is None else columns.shallow_copy(self.batch, keys)
+        arrays = _only(dict(self.non_tensor_batch), non_tensor_batch_keys)
+        data = self._with_rows(batch, arrays, self._row_mask)
         data.meta_info = _only(data.meta_info, meta_info_keys)
         if deepcopy:
             data.non_tensor_batch = copy.deepcopy(data.non_tensor_batch)
@@ -276,7 +290,7 @@ class DataProto:
         taken = self.select(tensors, arrays, settings)
         taken._metrics = Metrics()
         if tensors:
-            self.batch = columns.shallow_copy(self.batch).exclude(*tensors)
+            self.batch = columns.without(self.batch, tensors)
         else:
             taken.batch = None
         for name in arrays:
@@ -308,7 +322,10 @@ class DataProto:
                     f"Cannot rename {old_key!r} to {new_key!r}, which exists. Pop that one first."
                 )
             if old_key in tensors:
-                renamed.batch.set(new_key, taken.batch.get(old_key))
+                try:
+                    renamed.batch.set(new_key, taken.batch.get(old_key))
+                except (KeyError, RuntimeError) as error:
+                    raise DataProtoError(f"A column cannot be named {new_key!r} here.") from error
             else:
                 renamed.non_tensor_batch[new_key] = taken.non_tensor_batch[old_key]
         self._set_rows(renamed)
@@ -322,36 +339,42 @@ class DataProto:
                 "With a future, write future.union(batch), or batch.union(future.get())."
             )
         ours, theirs = self._length(), other._length()
-        both = [data for data in (self, other) if data._has_columns()]
-        if len(both) == 2 and ours != theirs:
+        tensors, added, batch = children(self.batch), children(other.batch), self.batch
+        if ours != theirs and self._has_columns() and other._has_columns():
             raise DataProtoError(f"Cannot union batches of {ours} and {theirs} rows.")
-        batch = self.batch
-        if children(other.batch):
-            tensors = joining.union_tables(children(batch), children(other.batch))
-            same_device = not children(batch) or batch.device == other.batch.device
-            like = other.batch if same_device else columns.assemble({}, (theirs,))
-            batch = columns.rebuild(tensors, theirs, like)
-        elif other.non_tensor_batch and not children(batch):
+        if added:
+            device = other.batch.device
+            device = None if tensors and batch.device != device else device
+            tensors = joining.union_tables(tensors, added)
+            batch = columns.assemble(tensors, other.batch.batch_size, device)
+        elif other.non_tensor_batch and not tensors:
             batch = None
+        row_mask = self._row_mask if self._has_columns() else None
+        if other._row_mask is not None and other._has_columns():
+            row_mask = other._row_mask if row_mask is None else row_mask & other._row_mask
         arrays = joining.union_tables(self.non_tensor_batch, other.non_tensor_batch)
         meta_info = join_meta({0: self.meta_info, 1: other.meta_info}, "union")
         self._metrics.merge(other._metrics)  # The last step that can fail, and it fails whole.
-        self.batch = batch
+        self.batch, self._row_mask = batch, row_mask
         self.non_tensor_batch.update(arrays)
         self.meta_info.update(meta_info)
-        masks = [data._row_mask for data in both if data._row_mask is not None]
-        self._row_mask = masks[0] & masks[-1] if masks else None
         return self
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move the tensor columns, in place."""
+        try:
+            target = torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise DataProtoError(f"{device!r} is not a device: {error}") from error
+        self._length()
         if self.batch is not None:
-            self.batch = columns.moved(self.batch, torch.device(device))
+            self.batch = columns.moved(self.batch, target)
         return self
 
     # Reading
 
     def __len__(self) -> int:
+        self.batch = as_batch(self.batch)
         if self.non_tensor_batch and not children(self.batch):
             return len(next(iter(self.non_tensor_batch.values())))
         return 0 if self.batch is None else self.batch.batch_size[0]
@@ -379,7 +402,7 @@ class DataProto:
 
     def to_tensordict(self) -> TensorDictBase:
         """One `TensorDict`, with the other fields as non-tensor entries."""
-        return tensordicts.put_together(self._length(), *self._shallow_copy()._fields()[:4])
+        return tensordicts.put_together(self._length(), *self._shallow_copy()._fields())
 
     def get_data_info(self) -> str:
         return repr(self)
@@ -470,7 +493,13 @@ class DataProto:
 
     def _length(self) -> int:
         """`len`, after checking the fields, which users may have assigned to."""
-        self.batch = as_batch(self.batch)
+        if type(self.batch) is not TensorDict:
+            self.batch = as_batch(self.batch)
+        if self.non_tensor_batch is None or self.meta_info is None:
+            self.non_tensor_batch, self.meta_info = (
+                self.non_tensor_batch or {},
+                self.meta_info or {},
+            )
         length = checked_length(self.batch, self.non_tensor_batch)
         if self._row_mask is not None and len(self._row_mask) != length:
             if self._has_columns():
@@ -485,8 +514,12 @@ class DataProto:
         return bool(self.non_tensor_batch or children(self.batch))
 
     def _has_tensor(self, key: Key) -> bool:
+        if isinstance(key, str):
+            return key in children(self.batch)
+        if not isinstance(key, tuple):
+            raise DataProtoError(f"A column's name is a string or a tuple of them, not {key!r}.")
         column = self.batch
-        for name in key if isinstance(key, tuple) else (key,):
+        for name in key:
             column = children(column).get(name) if isinstance(column, TensorDictBase) else None
         return column is not None
 
@@ -499,10 +532,10 @@ class DataProto:
         return self.non_tensor_batch[key]
 
     def _tensor_keys(self, keys: Iterable[Key] | None) -> list[Key]:
-        keys = key_list(keys)
+        keys, present = key_list(keys), children(self.batch)
         for key in keys:
-            if not self._has_tensor(key):
-                raise missing("batch", key, children(self.batch))
+            if not (type(key) is str and key in present) and not self._has_tensor(key):
+                raise missing("batch", key, present)
         return keys
 
     def _real_rows(self) -> Tensor:
@@ -540,7 +573,7 @@ class DataProto:
         length = self._length()
         if not -length <= row < length:
             raise RowIndexError(f"There is no row {row} in a batch of {length} rows.")
-        item = DataProtoItem(meta_info=copy_meta(self.meta_info), metrics=self._metrics.copy())
+        item = DataProtoItem(None, {}, copy_meta(self.meta_info), self._metrics.copy())
         item._read_row(self.batch, self.non_tensor_batch, row % length)
         item._is_real = self._row_mask is None or bool(self._row_mask[row])
         return item

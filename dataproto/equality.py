@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from dataproto import jagged
+from dataproto import jagged, wire
 from dataproto.columns import children
 
 _ATOMS = {str, bytes, int, bool, type(None)}
@@ -20,6 +20,8 @@ _Open = dict[tuple[int, int], Any]  # pairs met so far, kept alive so that their
 def equal(a: Any, b: Any, met: _Open | None = None) -> bool:
     if a is b:
         return True
+    if type(a) is Tensor and type(b) is Tensor:
+        return _tensors(a, b)
     if type(a) in _ATOMS and type(b) in _ATOMS:
         return a == b
     if isinstance(a, Tensor) or isinstance(b, Tensor):
@@ -35,7 +37,11 @@ def equal(a: Any, b: Any, met: _Open | None = None) -> bool:
     if isinstance(a, TensorDictBase) and isinstance(b, TensorDictBase):
         a, b = children(a), children(b)
     if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return set(a.keys()) == set(b.keys()) and all(equal(a[key], b[key], met) for key in a)
+        if set(a.keys()) == set(b.keys()):
+            return all(equal(a[key], b[key], met) for key in a)
+        return _sequences([*a.items()], [*b.items()], met)  # Copied keys may hash differently.
+    if isinstance(a, set | frozenset) and isinstance(b, set | frozenset):
+        return _sets(a, b, met)
     for kind in (list, tuple):
         if isinstance(a, kind) and isinstance(b, kind):
             return _sequences(a, b, met)
@@ -50,10 +56,21 @@ def _sequences(a: Any, b: Any, met: _Open) -> bool:
     return all(equal(x, y, met) for x, y in zip(a, b))
 
 
+def _sets(a: Any, b: Any, met: _Open) -> bool:
+    """Members that `==` does not pair up, as it does not copies of plain objects, go by value."""
+    unpaired = list(b - a)
+    for member in a - b if len(a) == len(b) else ():
+        matches = (n for n, other in enumerate(unpaired) if equal(member, other, dict(met)))
+        if (match := next(matches, None)) is None:
+            return False
+        del unpaired[match]
+    return len(a) == len(b)
+
+
 def _tensors(a: Tensor, b: Tensor) -> bool:
     if a.dtype != b.dtype or a.is_nested != b.is_nested:
         return False
-    if jagged.is_jagged(a) and jagged.is_jagged(b):
+    if a.is_nested and jagged.is_jagged(a) and jagged.is_jagged(b):
         ours, theirs = jagged.flatten(a), jagged.flatten(b)
         same_rows = ours.offsets.tolist() == theirs.offsets.tolist() and ours.axis == theirs.axis
         return same_rows and _tensors(ours.values, theirs.values)
@@ -61,7 +78,12 @@ def _tensors(a: Tensor, b: Tensor) -> bool:
         return _sequences(a.unbind(), b.unbind(), {})
     if a.shape != b.shape:
         return False
-    a, b = a.to_dense(), b.to_dense().to(a.device)
+    if a.layout != torch.strided or b.layout != torch.strided or a.device != b.device:
+        a, b = a.to_dense(), b.to_dense().to(a.device)
+    if a.nbytes > 100_000 and a.nbytes % 8 == 0 and a.is_cpu:  # NumPy is faster on these.
+        words = [wire.tensor_bytes(tensor).view(np.int64) for tensor in (a, b)]
+        if (words[0] == words[1]).all():
+            return True
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 

@@ -25,7 +25,12 @@ def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataPr
 def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
     if whole_number("pad_size", pad_size, 0) > len(data):
         raise DataProtoError(f"Cannot take {pad_size} rows of padding off {len(data)} rows.")
-    return data[: len(data) - pad_size]
+    real = data._real_rows()
+    if data._row_mask is None or not real[len(data) - pad_size :].any():
+        return data[: len(data) - pad_size]
+    if (filler := int((~real).sum())) != pad_size:
+        raise DataProtoError(f"Cannot take {pad_size} rows of padding off: {filler} are filler.")
+    return data[real]  # The rows were reordered.
 
 
 def collate_fn(items: Iterable[DataProtoItem]) -> DataProto:
@@ -53,11 +58,12 @@ def append_to_dict(
     data: MutableMapping[str, Any], new_data: Mapping[str, Any], prefix: str = ""
 ) -> None:
     """Append each value, or each item of a list, to its key's list. Metrics keep their weights."""
-    for key, value in new_data.items():
-        key = key if key.startswith(prefix) else prefix + key
-        if isinstance(data, Metrics):
-            data.merge({key: value})
-        elif isinstance(value, Series):
+    named = [(key if key.startswith(prefix) else prefix + key, v) for key, v in new_data.items()]
+    if isinstance(data, Metrics):
+        data.merge([{key: value} for key, value in named])
+        return
+    for key, value in named:
+        if isinstance(value, Series):
             data[key] = Metrics({key: [data.get(key), value]})[key]
         else:
             data.setdefault(key, []).extend(value if isinstance(value, list) else [value])

@@ -44,13 +44,15 @@ class DataProtoItem:
 
     def _read_row(self, batch: TensorDictBase | None, arrays: dict[str, Any], row: int) -> None:
         self.batch = None if batch is None else self._row_of(batch, row, ())
-        self.non_tensor_batch = {name: array[row] for name, array in arrays.items()}
-        self._arrays = {name: (array.dtype, array.ndim) for name, array in arrays.items()}
+        for name, array in arrays.items():
+            self.non_tensor_batch[name], self._arrays[name] = array[row], (array.dtype, array.ndim)
 
     def _row_of(self, batch: TensorDictBase, row: int, path: tuple[str, ...]) -> TensorDictBase:
         values = {}
         for name, column in children(batch).items():
-            if not isinstance(column, Tensor):
+            if type(column) is Tensor and not column.is_nested:
+                values[name] = column[row]
+            elif not isinstance(column, Tensor):
                 values[name] = self._row_of(column, row, (*path, name))
             elif column.is_nested:
                 values[name] = jagged.take(column, slice(row, row + 1, 1)).unbind()[0]

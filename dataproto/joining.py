@@ -36,6 +36,12 @@ def concat_tables(
             )
     joined = {}
     for name in names:
+        if (
+            order is None
+            and (quick := _quick([table[name] for table in tables.values()])) is not None
+        ):
+            joined[name] = quick
+            continue
         parts = {part: table[name] for part, table in tables.items()}
         if all(isinstance(each, TensorDictBase) for each in parts.values()):
             below = {part: children(each) for part, each in parts.items()}
@@ -53,12 +59,13 @@ def union_tables(
     ours: Mapping[str, Any], theirs: Mapping[str, Any], path: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     """Join side by side, into a new dict. A shared column must be equal."""
-    joined = dict(ours)
+    joined, may_be_jagged = dict(ours), False
     for name, column in theirs.items():
+        nested = type(column) is not Tensor and isinstance(column, TensorDictBase)
         if name not in ours:
-            nested = isinstance(column, TensorDictBase)
             joined[name] = columns.shallow_copy(column) if nested else column
-        elif isinstance(column, TensorDictBase) and isinstance(ours[name], TensorDictBase):
+            may_be_jagged |= type(column) is not Tensor
+        elif nested and isinstance(ours[name], TensorDictBase):
             below = union_tables(children(ours[name]), children(column), (*path, name))
             same = ours[name].batch_size == column.batch_size
             joined[name] = columns.assemble(below, column.batch_size[: None if same else 1])
@@ -67,7 +74,24 @@ def union_tables(
                 f"Cannot union: column {_key(path, name)!r} is in both batches, with different "
                 "values or dtypes. Rename or pop one of the two."
             )
+    if may_be_jagged:
+        jagged.share_offsets(joined)
     return joined
+
+
+def _quick(parts: list[Any]) -> Any:
+    """The join of plain tensors or arrays that are all alike, as most are; otherwise None."""
+    kind = type(parts[0])
+    if kind is not Tensor and kind is not np.ndarray:
+        return None
+    dtype = parts[0].dtype
+    for part in parts:
+        if type(part) is not kind or part.dtype != dtype or (kind is Tensor and part.is_nested):
+            return None
+    try:
+        return _concat(parts, None)
+    except (RuntimeError, ValueError):  # The slow path finds what differs, and says so.
+        return None
 
 
 def _key(path: tuple[str, ...], name: str) -> Key:
@@ -86,7 +110,11 @@ def _form(column: Any) -> tuple[Any, Any, Any]:
     if isinstance(column, np.ndarray):
         # Text of any length joins without loss, so its length is no part of its type.
         text = {"U": "text", "S": "bytes"}.get(column.dtype.kind)
-        return text or column.dtype.name, column.shape[1:], None
+        return (
+            text or (str(column.dtype) if column.dtype.names else column.dtype.name),
+            column.shape[1:],
+            None,
+        )
     return type(column).__name__, (), None
 
 
@@ -147,15 +175,16 @@ def _concat(parts: list[Any], order: np.ndarray | None) -> Any:
     first = parts[0]
     joined: Any
     if isinstance(first, np.ndarray):
-        joined = np.concatenate(parts)
+        is_masked = np.ma.MaskedArray in map(type, parts)
+        joined = np.ma.concatenate(parts) if is_masked else np.concatenate(parts)
     elif first.is_nested:
         joined = jagged.concat(parts)
     else:
-        rows = sum(part.shape[0] for part in parts)
-        if not columns.is_large(first, rows) or any(part.requires_grad for part in parts):
+        is_large = columns.is_large(first, first.size(0) * len(parts))  # near enough
+        if not is_large or any(p.requires_grad or p.shape[1:] != first.shape[1:] for p in parts):
             joined = torch.cat(parts)
         elif order is None:
-            return torch.cat(parts, out=columns.allocate(first, rows))
+            return torch.cat(parts, out=columns.allocate(first, sum(map(len, parts))))
         else:
             return _scattered(parts, order)
     return joined if order is None else columns.take(joined, order)

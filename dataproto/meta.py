@@ -25,8 +25,10 @@ def adopt_metrics(meta_info: dict[str, Any]) -> dict[str, Any]:
 
 
 def copy_meta(meta_info: dict[str, Any]) -> dict[str, Any]:
+    if METRICS_KEY not in meta_info:
+        return dict(meta_info)
     copied = dict(adopt_metrics(meta_info))
-    if isinstance(copied.get(METRICS_KEY), Metrics):
+    if isinstance(copied[METRICS_KEY], Metrics):
         copied[METRICS_KEY] = copied[METRICS_KEY].copy()
     return copied
 
@@ -41,7 +43,7 @@ def join_meta(parts: Mapping[int, dict[str, Any]], verb: str) -> dict[str, Any]:
                 joined[key], source[key] = value.copy() if is_metrics else value, part
             elif is_metrics and isinstance(joined[key], Metrics):
                 joined[key].merge(value)
-            elif not equal(joined[key], value):
+            elif joined[key] is not value and not equal(joined[key], value):
                 raise DataProtoError(
                     f"Cannot {verb}: meta_info[{key!r}] is {reprlib.repr(joined[key])} in part "
                     f"{source[key]} and {reprlib.repr(value)} in part {part}. meta_info holds "

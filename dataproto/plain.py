@@ -5,6 +5,7 @@ key, which names its sort. Bytes lie in one heap, and are referred to as `[start
 """
 
 import pickle
+from collections import Counter, OrderedDict, defaultdict
 from typing import Any
 
 import cloudpickle
@@ -19,6 +20,7 @@ from dataproto.errors import DataProtoError
 from dataproto.metrics import kinds
 from dataproto.metrics.entries import Table
 from dataproto.metrics.record import Metrics
+from dataproto.metrics.series import Series
 from dataproto.metrics.stats import Stats
 
 MAX_DEPTH = 100
@@ -28,7 +30,7 @@ _NAMED_DTYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
 }
-_COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _BYTES = {kind.__name__: kind for kind in (bytes, bytearray)}
 
 
@@ -53,13 +55,13 @@ class Writer:
         def each(items: Any) -> list[Any]:
             return [self.node(item, depth + 1) for item in items]
 
-        if kind is list:
+        if kind in (list, Series):
             return each(value)
         if kind in _COLLECTIONS.values():
             return {kind.__name__: each(value)}
         if kind in _BYTES.values():
             return {kind.__name__: self._put(value)}
-        if kind is dict:
+        if kind in (dict, OrderedDict, defaultdict, Counter):
             return {"dict": [each(value.keys()), each(value.values())]}
         if kind is int:
             return {"int": hex(value)}
@@ -76,6 +78,8 @@ class Writer:
             return {"tensordict": [list(value.batch_size), below]}
         if isinstance(value, Tensor) and (node := self._tensor(value.detach(), name)):
             return node
+        if kind is np.ndarray and value.dtype == np.dtypes.StringDType():
+            return {"strings": [value.shape, value.ravel().tolist()]}
         if kind is np.ndarray and value.dtype == object:
             return {"objects": [value.shape, each(value.ravel().tolist())]}
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
@@ -120,7 +124,7 @@ class Reader:
             return node
         ((sort, body),) = node.items()
         match sort, body:
-            case "tuple" | "set" | "frozenset", items:
+            case "tuple" | "set" | "frozenset" | "Size", items:
                 return _COLLECTIONS[sort](self.value(items))
             case "bytes" | "bytearray", span:
                 return _BYTES[sort](self._get(span))
@@ -147,6 +151,8 @@ class Reader:
                 return jagged.build(jagged.Flat(values, offsets, axis))
             case "nested", [dtype, rows]:
                 return jagged.from_rows(self.value(rows), torch.empty(0, dtype=_dtype(dtype)))
+            case "strings", [shape, items]:
+                return np.array(items, np.dtypes.StringDType()).reshape(shape)
             case "objects", [shape, items]:
                 return columns.object_column(self.value(items)).reshape(shape)
             case "array" | "scalar", [descr, shape, span]:

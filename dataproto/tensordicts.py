@@ -3,12 +3,13 @@
 from typing import Any
 
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
+from torch import Tensor
 
 from dataproto import columns
 from dataproto.errors import DataProtoError
 from dataproto.metrics.record import Metrics
 
-_METRICS = "_dataproto_metrics"
+_METRICS, _ROW_MASK = "_dataproto_metrics", "_dataproto_row_mask"
 
 
 def put_together(
@@ -17,6 +18,7 @@ def put_together(
     arrays: dict[str, Any],
     meta_info: dict[str, Any],
     metrics: Metrics,
+    row_mask: Tensor | None,
 ) -> TensorDictBase:
     result: Any = batch if columns.children(batch) else columns.assemble({}, (length,))
     names = [*columns.children(batch), *arrays, *meta_info]
@@ -31,16 +33,19 @@ def put_together(
     for name, value in {**meta_info, **({_METRICS: _Boxed(metrics)} if metrics else {})}.items():
         boxed = _Boxed(value) if isinstance(value, Metrics) else value
         result.set(name, NonTensorData(boxed, batch_size=[length]))
-    return result
+    return result if row_mask is None or row_mask.all() else result.set(_ROW_MASK, row_mask)
 
 
-def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], Metrics]:
-    """The tensors, non-tensor columns, settings and metrics."""
+def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], Metrics, Any]:
+    """The tensors, non-tensor columns, settings, metrics and row mask."""
     if not isinstance(source, TensorDictBase):
         raise DataProtoError(f"Expected a TensorDict, not a {type(source).__name__}.")
     tensors, arrays, meta_info = {}, {}, {}
     for name, value in columns.children(source).items():
-        if isinstance(value, NonTensorStack):
+        if isinstance(value, NonTensorStack) and isinstance(value.tolist()[0], _Boxed):
+            # TensorDicts with different metrics were concatenated.
+            meta_info[name] = Metrics([boxed.metrics for boxed in value.tolist()])
+        elif isinstance(value, NonTensorStack):
             arrays[name] = columns.object_column(value.tolist())
         elif not isinstance(value, NonTensorData):
             tensors[name] = value
@@ -48,7 +53,8 @@ def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
             arrays[name] = columns.object_column([])
         else:
             meta_info[name] = value.data.metrics if isinstance(value.data, _Boxed) else value.data
-    return tensors, arrays, meta_info, meta_info.pop(_METRICS, Metrics())
+    row_mask = tensors.pop(_ROW_MASK).bool().cpu() if _ROW_MASK in tensors else None
+    return tensors, arrays, meta_info, meta_info.pop(_METRICS, Metrics()), row_mask
 
 
 class _NoRows:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
@@ -31,6 +32,8 @@ def as_batch(tensors: Any) -> TensorDictBase | None:
                 continue
         elif not isinstance(column, Tensor | TensorDictBase):
             raise _not_a_tensor(name, column)
+        if isinstance(column, Tensor) and column.layout not in (torch.strided, torch.jagged):
+            raise DataProtoError(f"Column {name!r} is sparse. Call to_dense() on it.")
         if not column.dim():
             raise _no_rows(name)
         found[name], lengths[name] = column, column.size(0)
@@ -39,22 +42,29 @@ def as_batch(tensors: Any) -> TensorDictBase | None:
 
 def checked_length(batch: TensorDictBase | None, non_tensors: dict[str, Any]) -> int:
     """The number of rows, after checking the columns and turning lists into arrays."""
-    lengths: dict[Any, int] = {}
+    length = None
     if batch is not None:
-        if len(batch.batch_size) != 1:
+        size = batch.batch_size
+        if len(size) != 1:
             raise DataProtoError(
-                f"batch must have one batch dimension, but its batch_size is "
-                f"{list(batch.batch_size)}. Build it with batch_size=[number_of_rows]."
+                f"batch must have one batch dimension, but its batch_size is {list(size)}. "
+                "Build it with batch_size=[number_of_rows]."
             )
         if _check_tensors(batch) or not non_tensors:
-            lengths["batch"] = batch.batch_size[0]
+            length = size[0]
     for name, column in non_tensors.items():
         if not isinstance(column, np.ndarray):
             column = non_tensors[name] = _as_array(name, column)
         if not column.ndim:
             raise _no_rows(name)
-        lengths[name,] = len(column)
-    return _common(lengths)
+        if length is None:
+            length = len(column)
+        elif len(column) != length:
+            raise DataProtoError(
+                f"Every column must have as many rows, but {name!r} has {len(column)} and the "
+                f"columns before it have {length}."
+            )
+    return length or 0
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
@@ -77,7 +87,7 @@ def missing(field: str, key: Any, present: Any) -> MissingKeyError:
 def _check_tensors(batch: TensorDictBase) -> bool:
     below = children(batch)
     for name, column in below.items():
-        if not isinstance(column, Tensor):
+        if type(column) is not Tensor and not isinstance(column, Tensor):
             if not isinstance(column, TensorDictBase) or _holds_objects(column):
                 raise _not_a_tensor(name, column)
             _check_tensors(column)
@@ -100,7 +110,7 @@ def _as_array(name: str, column: Any) -> np.ndarray:
 def _common(lengths: dict[Any, int]) -> int:
     distinct = set(lengths.values())
     if len(distinct) > 1:
-        counts = (f"{n[0] if type(n) is tuple else n!r} has {rows}" for n, rows in lengths.items())
+        counts = (f"{n!r} has {rows}" for n, rows in lengths.items())
         raise DataProtoError(f"Every column must have as many rows, but {', '.join(counts)}.")
     return distinct.pop() if distinct else 0
 

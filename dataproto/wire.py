@@ -5,7 +5,9 @@ arrives. A buffer that arrives read-only belongs to someone else (Ray's object s
 copied unless the reader asks to borrow it. Tensors arrive on the CPU, without their graph.
 """
 
+import copy
 import pickle
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
@@ -19,10 +21,17 @@ from dataproto import columns, jagged
 Encoded = tuple[Any, ...]  # a tag, then what that sort of column needs
 
 ATOMS = {str, bytes, int, float, bool, type(None)}
+_NUMPY_DTYPES = {
+    name: np.dtype(name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
+}
+_NAMES = {getattr(torch, name): name for name in _NUMPY_DTYPES}
 
 
 def encode(column: Any, protocol: int = 5) -> Encoded:
     if isinstance(column, Tensor):
+        if (array := _as_numpy(column)) is not None:
+            return "dense", _NAMES[column.dtype], array.shape, _buffer(array, protocol)
         if jagged.is_jagged(column):
             values, offsets, axis = jagged.flatten(column.detach())
             return "jagged", encode(values, protocol), encode(offsets, protocol), axis
@@ -49,6 +58,9 @@ def decode(encoded: Encoded, borrow: bool = False) -> Any:
     """The column. With `borrow`, it may lie in memory that must not be written to."""
     match encoded:
         case "dense", dtype, shape, buffer:
+            if dtype in _NUMPY_DTYPES and 0 not in shape:  # Quicker than torch's own way.
+                array = np.ndarray(shape, _NUMPY_DTYPES[dtype], _memory(buffer, borrow))
+                return torch.from_numpy(array)
             return tensor_from(_memory(buffer, borrow), getattr(torch, dtype), shape)
         case "tensordict", below, size, has_device:
             decoded = {name: decode(child, borrow) for name, child in below.items()}
@@ -101,7 +113,7 @@ def reduce_tensor(tensor: Tensor, protocol: int = 5) -> tuple[Any, ...]:
 def compact(value: Any, done: dict[int, Any] | None = None) -> Any:
     """`value`, with each tensor in its lists, tuples and dicts set to pickle by `reduce_tensor`."""
     kind = type(value)
-    if kind is not Tensor and kind not in (list, tuple, dict):
+    if kind not in (Tensor, list, tuple, dict, OrderedDict) and not isinstance(value, UserDict):
         return value
     if kind is not Tensor and set(map(type, _items(value))) <= ATOMS:
         return value
@@ -115,13 +127,24 @@ def compact(value: Any, done: dict[int, Any] | None = None) -> Any:
             done[id(value)] = []
             done[id(value)].extend(compact(item, done) for item in value)
         else:
-            done[id(value)] = {}
-            done[id(value)].update((key, compact(item, done)) for key, item in value.items())
+            done[id(value)] = copy.copy(value)
+            done[id(value)].update({key: compact(item, done) for key, item in value.items()})
     return done[id(value)]
 
 
+def _as_numpy(tensor: Tensor) -> np.ndarray | None:
+    """The usual column, which NumPy can see as it is, in one step rather than ten."""
+    if type(tensor) is not Tensor or tensor.dtype not in _NAMES:
+        return None
+    try:
+        array = tensor.numpy()
+    except (RuntimeError, TypeError):
+        return None
+    return array if array.flags.c_contiguous and array.size and array.ndim else None
+
+
 def _items(container: Any) -> Iterator[Any]:
-    return iter(container.values() if isinstance(container, dict) else container)
+    return iter(container if isinstance(container, list | tuple) else container.values())
 
 
 class _OwnBytes:

@@ -37,7 +37,7 @@ class RayBackend:
         self._placement, self._env = placement, {name: str(value) for name, value in env.items()}
         self._actors: list[Any] = []
         self._reservation: Reservation | None = None
-        self._session: str | None = None
+        self._session: object = None
 
     @property
     def workers(self) -> list[Any]:

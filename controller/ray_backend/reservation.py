@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 from ray._private.state import state
+from ray._private.worker import global_worker
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -26,12 +27,11 @@ _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 2.0, 30.0
 _shared: weakref.WeakKeyDictionary[Placement, Reservation] = weakref.WeakKeyDictionary()
 
 
-def ray_session() -> str | None:
-    """What tells this Ray from an earlier one. Ray's own calls would start a new one."""
-    if not ray.is_initialized():
-        return None
-    context = ray.get_runtime_context()
-    return f"{context.get_job_id()} {context.get_worker_id()}"
+def ray_session() -> object:
+    """What tells this Ray from an earlier one, or None if there is none."""
+    if global_worker.connected:
+        return global_worker.worker_id
+    return "client" if ray.is_initialized() else None
 
 
 class Reservation:

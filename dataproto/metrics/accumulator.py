@@ -214,4 +214,4 @@ def _reweighed(key: str, parts: list[_Part], weight: Tensor | float) -> _Part:
     if isinstance(pooled, OnDevice):
         return device.reweigh(pooled, weight), 1.0
     mean = stats.of_number(pooled.mean, float(weight)) if pooled.weight else Stats()
-    return mean._replace(nans=pooled.nans if weight else 0.0), 1.0
+    return mean._replace(nans=mean.nans + pooled.nans if weight else 0.0), 1.0

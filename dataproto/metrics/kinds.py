@@ -13,7 +13,7 @@ REDUCTIONS: dict[str, Callable[[Stats], float]] = {
     "min": lambda stats: stats.low,
     "max": lambda stats: stats.high,
     "last": lambda stats: stats.last,
-    "std": lambda stats: math.sqrt(stats.spread / stats.weight) if stats.low != stats.high else 0.0,
+    "std": lambda stats: math.sqrt(stats.spread / stats.weight) if stats.high - stats.low else 0.0,
 }
 TAKES_WEIGHT = ("mean", "std")
 

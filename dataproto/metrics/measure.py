@@ -26,12 +26,15 @@ def measure(
 ) -> tuple[Measurement, float]:
     """The measurement, and the weight that it has if it is a single number."""
     masks = [] if mask is None else list(mask) if isinstance(mask, tuple) else [mask]
+    if isinstance(value, np.ma.MaskedArray):
+        masks.append(~np.ma.getmaskarray(value))
     value = operand(key, "value", value)
     weight = 1.0 if weight is None else operand(key, "weight", weight)
     masks = [operand(key, "mask", each) for each in masks if each is not None]
-    if isinstance(value, Tensor) and value.is_nested:
-        weight, *masks = (_per_element(key, value, each) for each in (weight, *masks))
-        value = operand(key, "value", jagged.flatten(value).values)
+    for given in (value, weight, *masks):
+        if isinstance(given, Tensor) and given.is_nested:
+            value, weight, *masks = (_per_element(key, given, x) for x in (value, weight, *masks))
+            break
     if isinstance(weight, float):
         check_weight(key, weight)
         if not masks and not skip_nan:
@@ -115,15 +118,19 @@ def _aligned(key: str, role: str, given: Operand, shape: tuple[int, ...]) -> Ope
 
 
 def _per_element(key: str, value: Tensor, given: Operand) -> Operand:
-    """Spread a weight or mask over the flattened elements of a jagged value."""
+    """Spread a value, weight or mask over the flattened elements of the jagged `value`."""
     if isinstance(given, float):
         return given
     flat = jagged.flatten(value)
     if isinstance(given, Tensor) and given.is_nested:
         other = jagged.flatten(given)
         # Offsets on a device cannot be compared without waiting for it.
-        if not other.offsets.is_cpu or torch.equal(other.offsets, flat.offsets.cpu()):
-            return operand(key, "mask", other.values)
+        if (
+            given is value
+            or not other.offsets.is_cpu
+            or torch.equal(other.offsets, flat.offsets.cpu())
+        ):
+            return operand(key, "value", other.values)
     elif tuple(given.shape) == (value.size(0),):
         rows, lengths = _moved(given, value.device), flat.offsets.diff()
         return operand(key, "mask", rows.repeat_interleave(lengths, output_size=len(flat.values)))

@@ -75,6 +75,9 @@ class Metrics(MutableMapping[str, list[float]]):
             reduce = _declaration(key, reduce, weighted=weight is not None)
         if value is None:
             return
+        if type(value) is Series and weight is None and mask is None and not skip_nan:
+            self.merge(Metrics._of({key: reduce}, {}).merge({key: value}))
+            return
         plain = type(value) is float or type(value) is int
         if plain and mask is None and not skip_nan and _is_plain_weight(weight):
             measured, weight = float(value), 1.0 if weight is None else float(weight)
@@ -98,6 +101,8 @@ class Metrics(MutableMapping[str, list[float]]):
     def merge(self, other: MetricsLike, prefix: str = "") -> Metrics:
         """Take in the entries of `other` that are not here yet. A prefix changes no kind."""
         other = as_metrics(other)
+        if not other._declared:
+            return self
         if prefix:
             other = other._renamed({key: prefix + key for key in other})
         if other._declared != self._declared:
@@ -159,6 +164,12 @@ class Metrics(MutableMapping[str, list[float]]):
         if key not in self:
             self[key] = () if default is None else default
         return self[key]
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        replacement = Metrics({**dict(other), **more})  # If a value is refused, nothing changes.
+        for key in replacement.keys() & self.keys():
+            del self[key]
+        self.merge(replacement)
 
     def clear(self) -> None:
         self._declared, self._layers, self._recent = {}, {}, {}
@@ -298,7 +309,7 @@ class Metrics(MutableMapping[str, list[float]]):
 
 
 def as_metrics(values: MetricsLike) -> Metrics:
-    return values if isinstance(values, Metrics) else Metrics(values)
+    return values if type(values) is Metrics or isinstance(values, Metrics) else Metrics(values)
 
 
 def reduce_metrics(metrics: MetricsLike, skip_nan: bool = False) -> dict[str, float]:

@@ -25,7 +25,7 @@ class Series(list[float]):
         added = type(self._snapshot)()
         added._declare(self._key, self._snapshot._declared[self._key])
         added._record(self._key, values if isinstance(values, list) else list(values))
-        if self._owner is not None:
+        if self._owner is not None and self._is_part_of(self._owner):
             self._owner.merge(added)
         self._snapshot.merge(added)
         super().__setitem__(slice(None), self._snapshot._numbers(self._key))
@@ -46,6 +46,13 @@ class Series(list[float]):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return Series, (self._key, self._snapshot.copy())
+
+    def _is_part_of(self, owner: Metrics) -> bool:
+        """False once the key has been popped or replaced, as for a list that a dict held."""
+        ours, theirs = (
+            {entry[0] for entry in m._table().get(self._key, ())} for m in (self._snapshot, owner)
+        )
+        return self._key in owner and ours <= theirs
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DataProtoError(

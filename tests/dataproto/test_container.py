@@ -358,3 +358,33 @@ import dataproto, controller
 print(before == settings(), "ray" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"
+
+
+def test_verl_style_metrics_passed_on_to_a_new_batch_count_once():
+    data = make(range(2))
+    data.meta_info["metrics"] = {"tokens": 100}
+    assert data.union(DataProto(meta_info=data.meta_info)).meta_info["metrics"] == {"tokens": [100]}
+
+
+def test_unpadding_finds_the_filler_after_a_reorder_or_a_tensordict():
+    padded, size = pad_dataproto_to_divisor(tensors(x=[1, 2, 3]), 5)
+    padded = DataProto.from_tensordict(padded[::-1].to_tensordict())
+    assert unpad_dataproto(padded, size).batch["x"].tolist() == [3, 2, 1]
+
+
+def test_copies_of_objects_in_sets_and_keys_are_equal():
+    words = [Tokenizer(str(n)) for n in range(9)]
+    data = DataProto(meta_info={"set": set(words), "keys": dict.fromkeys(words)})
+    assert pickle.loads(pickle.dumps(data)).equals(data)
+    assert not DataProto(meta_info={"s": {words[0]}}).equals(DataProto(meta_info={"s": {words[1]}}))
+
+
+def test_a_rename_there_and_back_leaves_no_empty_parent():
+    assert tensors(x=[1]).rename(["x"], [("a", "b")]).rename([("a", "b")], ["x"]) == tensors(x=[1])
+
+
+def test_large_columns_are_compared_by_value():
+    def zeros(last):
+        return tensors(x=[0.0] * 99_999 + [last])
+
+    assert zeros(0.0) == zeros(-0.0) != zeros(1.0)

@@ -230,3 +230,31 @@ def test_a_negative_weight_on_a_device_raises_at_the_first_read():
         metrics = recorded("loss", 1.0, weight=fake_device.on_device(-1.0))
     with pytest.raises(DataProtoError, match="'loss'"):
         reduce_metrics(metrics)
+
+
+def test_add_of_a_whole_list_keeps_its_weights():
+    source = recorded("a", 1, weight=9).merge(recorded("a", 11, weight=1))
+    assert reduce_metrics(recorded("b", source["a"])) == {"b": 2}
+
+
+def test_a_list_is_detached_once_its_key_is_gone():
+    metrics = Metrics({"a": 1, "b": 1})
+    popped, replaced = metrics.pop("a"), metrics["b"]
+    metrics["b"] = 5
+    popped.append(2)
+    replaced.append(2)
+    with pytest.raises(DataProtoError):
+        metrics.update({"b": 6, "c": "text"})
+    assert (metrics, popped) == ({"b": [5]}, [1, 2])
+
+
+def test_other_sorts_of_mask():
+    assert recorded("x", np.ma.array([1, 100], mask=[0, 1])) == {"x": [1]}
+    assert recorded("x", 1, mask=jagged([[1, 0], [1]]), reduce="sum") == {"x": [2]}
+
+
+def test_infinities_that_cancel_show_as_nan():
+    interval = MetricAccumulator()
+    interval.add({"x": [math.inf, -math.inf]}, weight=1)
+    interval.add(recorded("std", [math.inf] * 2, reduce="std").merge({"x": 1}), weight=1)
+    assert [math.isnan(value) for value in interval.flush().values()] == [True, True]
