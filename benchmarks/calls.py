@@ -1,6 +1,7 @@
 """Calls on four workers."""
 
 import functools
+import time
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from benchmarks.measuring import columns, race, show, target
 from benchmarks.ours import Ours
 from benchmarks.peers import BareRay, Verl
 from controller.ray_backend.start import quietly
+
+WARM_UP_SECONDS = 4
 
 
 def run() -> dict[str, dict[str, float]]:
@@ -36,9 +39,14 @@ def run() -> dict[str, dict[str, float]]:
                 np.array_equal(found[k], v) for k, v in expected.items()
             ):
                 raise AssertionError(f"{name} returns other data than bare Ray in {job}")
+        for call in calls.values():
+            # A process's first write to each page of Ray's store is slow. A long run is past that.
+            warm = time.perf_counter() + WARM_UP_SECONDS
+            while time.perf_counter() < warm:
+                call()
         times = results[job] = race(calls, rounds)
         show(job, times)
-        verl, verl_numpy, bare, own = times.values()
+        verl, verl_numpy, bare, own, *_ = times.values()
         return verl / own, verl_numpy / own, own / bare
 
     small, large = columns(16, 256), columns(1024, 4096)
@@ -51,6 +59,7 @@ def run() -> dict[str, dict[str, float]]:
     target("large echo, time over bare Ray's", bare, most=1.33)
     verl, best, _ = measure("large, method reads one column", "one_column", large, 15)
     target("one column, speed over verl's best", min(verl, best), least=2.5)
+    contenders["bare Ray, no copy"] = BareRay(copy=False)  # the floor
     verl, best, _ = measure("a PPO step's traffic", "ppo_step", {"prompts": large["responses"]}, 11)
     target("PPO step, speed over verl", verl, least=20)
     target("PPO step, speed over verl with numpy", best, least=4)

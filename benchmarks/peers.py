@@ -77,8 +77,8 @@ class Verl:
 
 @ray.remote(num_cpus=0)
 class BareWorker:
-    def run(self, job: str, *parts: Arrays) -> Any:
-        batch = {key: array.copy() for part in parts for key, array in part.items()}
+    def run(self, job: str, copy: bool, *parts: Arrays) -> Any:
+        batch = {key: a.copy() if copy else a for part in parts for key, a in part.items()}
         match job:
             case "echo":
                 return batch
@@ -94,7 +94,8 @@ class BareWorker:
 class BareRay:
     """Dicts of NumPy arrays, copied once on arrival, and passed on by reference where it can."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy: bool = True) -> None:
+        self._copy = copy
         self._workers = [BareWorker.remote() for _ in range(jobs.WORKERS)]
 
     def wrap(self, columns: dict[str, torch.Tensor]) -> Arrays:
@@ -119,7 +120,10 @@ class BareRay:
             ray.kill(worker)
 
     def _run(self, job: str, *by_rank: list[Any]) -> list[Any]:
-        return [worker.run.remote(job, *parts) for worker, *parts in zip(self._workers, *by_rank)]
+        return [
+            worker.run.remote(job, self._copy, *parts)
+            for worker, *parts in zip(self._workers, *by_rank)
+        ]
 
 
 def _split(data: Arrays) -> list[Arrays]:

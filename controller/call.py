@@ -100,7 +100,11 @@ class Call:
         backend = self._crew.backend
 
         def stored(source: Source) -> Source:
-            wanted = self._options.columns and [*self._options.columns, self._options.balance or ""]
+            wanted = (
+                [*columns, self._options.balance or ""]
+                if (columns := self._options.columns)
+                else None
+            )
             size = self._crew.size
             return packed_argument(
                 self._method, source, lambda s: s.in_store(backend, size, wanted)

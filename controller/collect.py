@@ -19,6 +19,7 @@ from controller.pieces import Keys, Read, read_rows, set_row_mask
 from controller.plan import Plan
 from controller.sources import Pieces, Source
 from dataproto import DataProto, DataProtoError, Metrics, columns
+from dataproto.joining import How
 
 
 class Answers:
@@ -85,7 +86,8 @@ class Answers:
         sizes = [self._real_rows(rank).stop for rank in ranks]
         order = self._plan.order if self._plan else None
         handles = [self._bodies[rank] for rank in ranks]
-        pieces = Pieces(self._backend, handles, np.cumsum([0, *sizes]), order)
+        lengths = [self._replies[rank].length for rank in ranks]
+        pieces = Pieces(self._backend, handles, lengths, np.cumsum([0, *sizes]), order)
         stored, mask = {pieces: Keys.of(outline)}, self._row_mask(ranks, order)
         return Source(outline.union(head), sum(sizes), (), stored, packed_meta, is_bare, mask)
 
@@ -156,7 +158,7 @@ class Answers:
             if (sent := self._replies[rank].head) is not None:
                 heads[rank], packed = self._heads.receive(sent)
                 packed_meta.update(packed)
-        return DataProto._concat(heads, {}), packed_meta
+        return DataProto._concat(heads, How()), packed_meta
 
     def _finished(self, batch: DataProto, ranks: Sequence[int]) -> Any:
         head = self._head(ranks)[0]

@@ -20,7 +20,7 @@ class _Kept(Packet):
 
 
 class LocalBackend:
-    runs_inline = True
+    runs_inline = shares_memory = True
 
     def __init__(self, placement: Placement) -> None:
         self._hosts = [Host() for _ in range(placement.size)]

@@ -40,7 +40,7 @@ class Outbox:
         self._backend, self._name, self._arguments = backend, name, arguments
         self.ranks, self.plan = ranks, plan
         self.heads = heads.Outgoing()
-        self.sources = {p: value for p, value in arguments.items() if isinstance(value, Source)}
+        self.sources = {p: v.mapped(backend) for p, v in arguments.items() if isinstance(v, Source)}
 
     def messages(
         self,

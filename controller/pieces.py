@@ -9,6 +9,7 @@ import torch
 from controller.packet import Packed, pack, unpack
 from dataproto import DataProto, Metrics, columns, wire
 from dataproto.columns import Key, Rows
+from dataproto.joining import How
 
 
 class Keys(NamedTuple):
@@ -82,7 +83,7 @@ def _read(read: Read, pieces: Sequence[Packed], borrow: bool) -> DataProto:
     for number, (piece, rows) in read.parts.items():
         whole = _open(pieces[piece], read.keys, borrow=True)
         parts[number] = whole if rows is None else whole._take(rows)
-    return DataProto._concat(parts, {}, read.order)
+    return DataProto._concat(parts, How(order=read.order, one_thread=True))
 
 
 def _open(piece: Packed, keys: Keys | None, borrow: bool) -> DataProto:

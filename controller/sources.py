@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from controller import heads, plan
 from controller.backend import Backend, Handle
-from controller.packet import Packed
+from controller.packet import LARGE, Packed
 from controller.pieces import Keys, Read, pack_rows, read_rows, row_mask_of, set_row_mask
 from dataproto import DataProto, DataProtoError, columns
 from dataproto.columns import Key, Rows
@@ -24,6 +23,7 @@ class Pieces:
 
     backend: Backend
     handles: list[Handle]
+    lengths: list[int]  # filler included
     bounds: np.ndarray  # where each piece starts, filler not counted, and where the last ends
     order: np.ndarray | None = None
     spoiled_by: str | None = None
@@ -71,16 +71,22 @@ class Source:
         held = tuple(_rows_only(batch) for batch in self.held)
         return replace(self, outline=self.outline[:0], held=held)
 
-    def in_store(self, backend: Backend, parts: int, wanted: Any) -> Source:
+    def in_store(self, backend: Backend, parts: int, wanted: Sequence[Key] | None) -> Source:
         """A snapshot for a call that cannot be sent yet, and reads the `wanted` columns or all."""
         source, stored = self.outlined(), dict(self.stored)
-        slices = columns.even_slices(self.length, parts)
         for batch in (source.only(wanted) if wanted else source).held:
-            handles = [backend.put(pack_rows(part)) for part in batch._cut(slices)]
-            bounds = np.array([0, *(rows.stop for rows in slices)])
-            stored[Pieces(backend, handles, bounds)] = Keys.of(batch)
+            stored[_put(batch, backend, parts)] = Keys.of(batch)
         packed = heads.pack_values(self.outline.meta_info, self.packed_meta)
         return replace(source, held=(), stored=stored, packed_meta=packed)
+
+    def mapped(self, backend: Backend) -> Source:
+        """The same, with large batches stored whole if every worker can map its rows from there."""
+        whole = [batch for batch in self.held if _is_large(batch) and _can_map(batch, backend)]
+        if not whole:
+            return self
+        stored = self.stored | {_put(batch, backend, 1): Keys.of(batch) for batch in whole}
+        held = tuple(batch for batch in self.held if not any(batch is each for each in whole))
+        return replace(self, held=held, stored=stored)
 
     def select(self, *keys: Iterable[Key] | None) -> Source:
         outline = self.outline.select(*keys)  # type: ignore[arg-type]
@@ -140,7 +146,7 @@ class Source:
                     handles[index] = backend.put(pieces.backend.get([handles[index]])[0])
         if not reads or (self.stored and not columns.count(rows)):
             reads = [Read({0: (len(handles), None)})]
-            handles.append(backend.put(pack_rows(self.outline)))
+            handles.append(backend.put(pack_rows(self.outline[:0])))
         return reads
 
     def fetch(self) -> DataProto | TensorDictBase:
@@ -162,6 +168,26 @@ class Source:
         return batch.to_tensordict() if self.is_bare else batch
 
 
+def _put(batch: DataProto, backend: Backend, parts: int) -> Pieces:
+    slices = columns.even_slices(len(batch), 1 if _can_map(batch, backend) else parts)
+    handles = [backend.put(pack_rows(part)) for part in batch._cut(slices)]
+    lengths = [columns.count(rows) for rows in slices]
+    return Pieces(backend, handles, lengths, np.cumsum([0, *lengths]))
+
+
+def _can_map(batch: DataProto, backend: Backend) -> bool:
+    """Whether a worker can read some rows of one stored object without paying for the rest."""
+    return (
+        backend.shares_memory
+        and not batch.non_tensor_batch
+        and columns.are_dense(columns.children(batch.batch))
+    )
+
+
+def _is_large(batch: DataProto) -> bool:
+    return sum(column.numel() for _, column in columns.leaves(batch.batch)) > 16 * LARGE
+
+
 def _rows_only(batch: DataProto) -> DataProto:
     rows = batch.select(meta_info_keys=[])
     rows.pop_metrics()
@@ -178,8 +204,11 @@ def _common(ours: Keys, theirs: Keys) -> Keys:
 def _located(pieces: Pieces, keys: Keys, rows: Rows, handles: list[Handle]) -> Read:
     pieces.check()
     found, order = plan.locate(rows, pieces.bounds, pieces.order)
-    parts = {piece: (len(handles) + n, own) for n, (piece, own) in enumerate(found.items())}
-    handles += [pieces.handles[piece] for piece in found]
+    parts: dict[int, tuple[int, Rows | None]] = {}
+    for piece, own in found.items():
+        is_whole = isinstance(own, slice) and columns.count(own) == pieces.lengths[piece]
+        parts[piece] = len(handles), None if is_whole else own
+        handles.append(pieces.handles[piece])
     return Read(parts, order, keys)
 
 

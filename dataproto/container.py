@@ -140,7 +140,7 @@ class DataProto:
         """Join batches by row. Columns named in `pad_values` are right-padded to the widest."""
         if isinstance(data, DataProto) or not isinstance(data, Iterable):
             raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
-        return cls._concat(dict(enumerate(data)), pad_values or {})
+        return cls._concat(dict(enumerate(data)), joining.How(pad_values or {}))
 
     @classmethod
     def load_from_disk(cls, filepath: str | os.PathLike[str], allow_pickle: bool = False) -> Self:
@@ -455,13 +455,8 @@ class DataProto:
         return cls._of(None if batch is None else wire.decode(batch), decoded, *rest)
 
     @classmethod
-    def _concat(
-        cls,
-        parts: Mapping[int, DataProto],
-        pad_values: Mapping[Key, Any],
-        order: np.ndarray | None = None,
-    ) -> Self:
-        """`concat` of parts by their numbers, with the rows then put in `order`."""
+    def _concat(cls, parts: Mapping[int, DataProto], how: joining.How) -> Self:
+        """`concat` of parts by their numbers, which errors name."""
         metrics = Metrics()
         for number, part in parts.items():
             if not isinstance(part, DataProto):
@@ -474,18 +469,18 @@ class DataProto:
             batch = columns.assemble({}, (sum(length.values()),)) if any(length.values()) else None
             return cls._of(batch, {}, meta_info, metrics, None)
         first = next(iter(full.values()))
-        for key in pad_values:
+        for key in how.pad_values:
             first._column(key)
         tables = {number: children(part.batch) for number, part in full.items()}
-        tensors = joining.concat_tables(tables, "batch", pad_values, order)
+        tensors = joining.concat_tables(tables, "batch", how)
         tables = {number: part.non_tensor_batch for number, part in full.items()}
-        arrays = joining.concat_tables(tables, "non_tensor_batch", pad_values, order)
+        arrays = joining.concat_tables(tables, "non_tensor_batch", how)
         rows = sum(length[number] for number in full)
         batch = None if first.batch is None else columns.rebuild(tensors, rows, first.batch)
         row_mask = None
         if any(part._row_mask is not None for part in full.values()):
             row_mask = torch.cat([part._real_rows() for part in full.values()])
-            row_mask = row_mask if order is None else columns.take(row_mask, order)
+            row_mask = row_mask if how.order is None else columns.take(row_mask, how.order)
         return cls._of(batch, arrays, meta_info, metrics, row_mask)
 
     def _fields(self) -> storage.Fields:

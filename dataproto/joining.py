@@ -1,7 +1,7 @@
 """Joining columns: by row (`concat`) and side by side (`union`)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +14,22 @@ from dataproto.equality import equal
 from dataproto.errors import DataProtoError
 
 
+class How(NamedTuple):
+    """The options of a concat."""
+
+    pad_values: Mapping[Key, Any] = {}
+    order: np.ndarray | None = None  # Row i of the result is row order[i] of the plain join.
+    # torch's threads spin for a while after a copy, which takes cores from workers on the node.
+    one_thread: bool = False
+
+
 def concat_tables(
     tables: Mapping[int, Mapping[str, Any]],
     field: str,
-    pad_values: Mapping[Key, Any],
-    order: np.ndarray | None,
+    how: How,
     path: tuple[str, ...] = (),
 ) -> dict[str, Any]:
-    """Join by row. `tables` is keyed by each part's number, which errors name.
-
-    With `order`, a permutation, row `i` of the result is row `order[i]` of the plain join.
-    """
+    """Join by row. `tables` is keyed by each part's number, which errors name."""
     first, names = next(iter(tables.items()))
     for part, table in tables.items():
         if table.keys() != names.keys():
@@ -36,22 +41,19 @@ def concat_tables(
             )
     joined = {}
     for name in names:
-        if (
-            order is None
-            and (quick := _quick([table[name] for table in tables.values()])) is not None
-        ):
+        if (quick := _quick([table[name] for table in tables.values()], how)) is not None:
             joined[name] = quick
             continue
         parts = {part: table[name] for part, table in tables.items()}
         if all(isinstance(each, TensorDictBase) for each in parts.values()):
             below = {part: children(each) for part, each in parts.items()}
-            nested = concat_tables(below, field, pad_values, order, (*path, name))
+            nested = concat_tables(below, field, how, (*path, name))
             rows = sum(each.batch_size[0] for each in parts.values())
             sizes = {each.batch_size[1:] for each in parts.values()}
             like = names[name] if len(sizes) == 1 else columns.assemble({}, (0,))
             joined[name] = columns.rebuild(nested, rows, like)
         else:
-            joined[name] = _concat(_matched(_key(path, name), parts, pad_values), order)
+            joined[name] = _concat(_matched(_key(path, name), parts, how.pad_values), how)
     return joined
 
 
@@ -79,7 +81,7 @@ def union_tables(
     return joined
 
 
-def _quick(parts: list[Any]) -> Any:
+def _quick(parts: list[Any], how: How) -> Any:
     """The join of plain tensors or arrays that are all alike, as most are; otherwise None."""
     kind = type(parts[0])
     if kind is not Tensor and kind is not np.ndarray:
@@ -89,7 +91,7 @@ def _quick(parts: list[Any]) -> Any:
         if type(part) is not kind or part.dtype != dtype or (kind is Tensor and part.is_nested):
             return None
     try:
-        return _concat(parts, None)
+        return _concat(parts, how)
     except (RuntimeError, ValueError):  # The slow path finds what differs, and says so.
         return None
 
@@ -171,8 +173,8 @@ def _padded(name: Key, column: Any, widest: list[int], value: Any) -> Any:
     return padded
 
 
-def _concat(parts: list[Any], order: np.ndarray | None) -> Any:
-    first = parts[0]
+def _concat(parts: list[Any], how: How) -> Any:
+    first, order = parts[0], how.order
     joined: Any
     if isinstance(first, np.ndarray):
         is_masked = np.ma.MaskedArray in map(type, parts)
@@ -181,22 +183,24 @@ def _concat(parts: list[Any], order: np.ndarray | None) -> Any:
         joined = jagged.concat(parts)
     else:
         is_large = columns.is_large(first, first.size(0) * len(parts))  # near enough
-        if not is_large or any(p.requires_grad or p.shape[1:] != first.shape[1:] for p in parts):
+        if not is_large or any(
+            p.requires_grad or not p.is_cpu or p.shape[1:] != first.shape[1:] for p in parts
+        ):
             joined = torch.cat(parts)
-        elif order is None:
+        elif order is None and not how.one_thread:
             return torch.cat(parts, out=columns.allocate(first, sum(map(len, parts))))
         else:
-            return _scattered(parts, order)
+            return _written_in_place(parts, order)
     return joined if order is None else columns.take(joined, order)
 
 
-def _scattered(parts: list[Tensor], order: np.ndarray) -> Tensor:
+def _written_in_place(parts: list[Tensor], order: np.ndarray | None) -> Tensor:
     """Write each row straight to its place, so that a large column is never held twice."""
-    joined, places, start = columns.allocate(parts[0], len(order)), np.argsort(order), 0
+    joined, start = columns.allocate(parts[0], sum(map(len, parts))), 0
+    places = None if order is None else np.argsort(order)
     for part in parts:
-        target = _row_bytes(joined)
-        target[places[start : start + len(part)]] = _row_bytes(part.contiguous())
-        start += len(part)
+        rows = slice(start, start := start + len(part))
+        _row_bytes(joined)[rows if places is None else places[rows]] = _row_bytes(part.contiguous())
     return joined
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import marshal
 import os
 import socket
 import sys
@@ -68,7 +69,7 @@ class _Actor:
         return self._host.build(roles)
 
     def dataproto_serve(self, *message: Any) -> Any:
-        return self._host.serve(*message)
+        return self._host.serve(*_unbundled(*message))
 
     def dataproto_ping(self) -> None:
         """Fails if the process is gone."""
@@ -91,7 +92,12 @@ class _AsyncActor(_Actor):
             finally:
                 self._started += 1
                 self._progress.notify_all()
-        return await self._host.serve_async(*message)
+        return await self._host.serve_async(*_unbundled(*message))
+
+
+def _unbundled(inline: bytes, *fetched: Any) -> list[Any]:
+    rest = iter(fetched)
+    return [next(rest) if each is None else each for each in marshal.loads(inline)]
 
 
 def _resolve(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """A group's processes as Ray actors, and Ray's object store."""
 
+import marshal
 import os
 import sys
 import time
@@ -31,7 +32,7 @@ _PING_SECONDS, _STOP_SECONDS = 1.0, 10.0
 
 
 class RayBackend:
-    runs_inline = False
+    runs_inline = shares_memory = False
 
     def __init__(self, placement: Placement, env: Mapping[str, str]) -> None:
         self._placement, self._env = placement, {name: str(value) for name, value in env.items()}
@@ -56,6 +57,7 @@ class RayBackend:
         found = self._started(
             [a.dataproto_locate.remote(here, path) for a in self._actors], deadline
         )
+        self.shares_memory = all(location.node == here for location in found)
         order = _rank_order(found)
         self._actors, found = [self._actors[i] for i in order], [found[i] for i in order]
         [port] = self._started([self._actors[0].dataproto_port.remote(found[0].address)], deadline)
@@ -98,7 +100,10 @@ class RayBackend:
 
     def send(self, rank: int, number: int, oldest_open: int, message: Sequence[Handle]) -> Ticket:
         self._require_ray()
-        call: Sequence[Any] = number, oldest_open, *message
+        # Ray's cost is by the argument, so whatever is small goes in one.
+        refs = [each for each in message if isinstance(each, ray.ObjectRef)]
+        inline = [None if isinstance(each, ray.ObjectRef) else each for each in message]
+        call: Sequence[Any] = marshal.dumps((number, oldest_open, *inline)), *refs
         if self._is_async:
             call = self._sent[rank], list(call)
         ticket = Ticket(*self._serve[rank].remote(*call))

@@ -535,3 +535,14 @@ def test_a_call_leaves_nothing_for_the_garbage_collector(two):
         assert not any(type(each).__name__ in ("Call", "Answers") for each in gc.get_objects())
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("name", ["rows", "rows_padded", "mesh_balanced_borrowed"])
+def test_a_large_batch_with_fewer_rows_than_workers(four, name):
+    def checked(worker, data):
+        worker.saw = len(data)
+        return data
+
+    data = tensors(x=torch.rand(1, 2**21), cost=[1])
+    assert getattr(four, name)(checked, data).equals(data)
+    assert sorted(four.everywhere(lambda worker: worker.saw))[0] == ("padded" in name)
