@@ -27,8 +27,11 @@ class RunFolder:
         return _read_versioned(self.path / "run.json")["config"]
 
     def is_new(self) -> bool:
-        names = os.listdir(self.path) if self.path.exists() else []
-        return all(name.endswith(atomic.PARTIAL_SUFFIX) for name in names)
+        """Whether there is nothing to lose: at most a run that failed before its first step."""
+        return all(
+            path.name == "run.json" or (path.name in (METRICS, SAMPLES) and not path.stat().st_size)
+            for path in (self.path.iterdir() if self.path.exists() else ())
+        )
 
     def claim(self, config: Config) -> None:
         """Take the folder for this process, and write down the settings."""

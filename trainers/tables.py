@@ -47,8 +47,10 @@ def read_table(path: Path, text: str, max_size: int) -> Iterator[tuple[str, dict
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise DataProtoError(f"{path}, line {start + 1}: two columns are named {twice[0]!r}.")
     for line, cells in records.items():
-        if cells == header:
-            raise DataProtoError(f"{path}, line {line}: the header is here again. Delete the line.")
+        if any(is_prompt(name) and is_prompt(cell) for name, cell in zip(names, cells)):
+            raise DataProtoError(
+                f"{path}, line {line}: this is a header, and so is line {start + 1}. Delete one."
+            )
         if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             raise DataProtoError(
                 f"{path}, line {line}: there are {len(cells)} values, but the header has "
@@ -62,15 +64,17 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     filled = ((index, line) for index, line in enumerate(lines) if line.strip(f" \n{_SEPARATORS}"))
     top = [(index, _separator(line)) for index, line in itertools.islice(filled, _HEADER_WITHIN)]
     headers = [(index, separator) for index, separator in top if separator]
+    if not top:
+        raise DataProtoError(f"{path} has no prompts.")
     if not headers:
         raise DataProtoError(
-            f"{path}, line {top[0][0] + 1 if top else 1}: no column is named 'prompt', here or in "
+            f"{path}, line {top[0][0] + 1}: no column is named 'prompt', here or in "
             f"the next {_HEADER_WITHIN} lines. Add a header, or put one prompt a line in a .txt."
         )
-    if len(headers) > 1 and headers[1][0] == headers[0][0] + 1 and headers[0][1] != headers[1][1]:
+    if len(headers) > 1 and headers[0][1] == _NO_SEPARATOR != headers[1][1]:
         raise DataProtoError(
-            f"{path}, line {headers[0][0] + 1}: this line or the next could be the header. "
-            "Delete the title, or quote the prompt."
+            f"{path}, line {headers[0][0] + 1}: this line or line {headers[1][0] + 1} could be "
+            "the header. Delete the title, or quote the prompt."
         )
     return headers[0]
 

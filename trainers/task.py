@@ -1,5 +1,6 @@
 """What is learned: the prompts in each step's batch, the held-out ones, and the reward."""
 
+import functools
 import hashlib
 import importlib.util
 import inspect
@@ -47,7 +48,7 @@ class Task:
             self.held_out = [example for example in self.training if example.text in chosen]
             self.training = [example for example in self.training if example.text not in chosen]
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         rows = [[example.row for example in part] for part in (self.training, self.held_out)]
         return hashlib.sha256(json.dumps(rows, default=repr).encode()).hexdigest()

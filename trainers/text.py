@@ -17,7 +17,7 @@ def read_text(path: Path) -> str:
     """UTF-8, -16 or -32, with any line ends, which become "\\n"."""
     data = path.read_bytes()
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:200]:  # UTF-16 with no byte-order mark
+    if encoding == "utf-8-sig" and data[:200].count(0) > len(data[:200]) / 8:  # with no mark
         encoding = "utf-16-be" if data[:200:2].count(0) > data[1:200:2].count(0) else "utf-16-le"
     try:
         text = data.decode(encoding)

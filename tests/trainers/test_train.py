@@ -166,6 +166,7 @@ def test_bad_input_gets_one_message(tmp_path, monkeypatch, capsys, options, sett
     assert train(tmp_path / "run", *options, **settings) == 1
     error = capsys.readouterr().err
     assert message in error.splitlines()[-1] and "Traceback" not in error
+    assert run_folder.RunFolder(tmp_path / "run").is_new()  # so the mended command can use it
 
 
 def test_a_run_is_never_overwritten_or_resumed_as_another(unbroken, capsys):
