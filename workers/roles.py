@@ -4,6 +4,7 @@ A row is `prompt_ids` and `prompt_mask`, padded on the left, then `responses` an
 padded on the right. Every other tensor here has one number a response token.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from controller import Dispatch, Execute, Worker, register
 from dataproto import DataProto, Metrics
 from workers import losses
 from workers.learner import Files, Learner
-from workers.models import ModelSpec
+from workers.models import ModelSpec, Tokenizer
 
 PROMPT = ("prompt_ids", "prompt_mask")
 SEQUENCE = (*PROMPT, "responses", "response_mask")
@@ -31,7 +32,7 @@ class UpdateSettings:
 
 class ModelRole(Worker):
     def __init__(self, spec: ModelSpec, micro_batch_size: int = 64, device: str = "cpu") -> None:
-        self.model, self.device = spec.model().to(device), device
+        self.spec, self.model, self.device = spec, spec.model().to(device), device
         self.micro_batch_size = micro_batch_size
 
     def parts(self, data: DataProto) -> list[DataProto]:
@@ -52,8 +53,19 @@ class ModelRole(Worker):
 
 
 class LearningRole(ModelRole):
-    learner: Learner
-    settings: UpdateSettings
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: UpdateSettings,
+        micro_batch_size: int = 64,
+        device: str = "cpu",
+    ) -> None:
+        super().__init__(spec, micro_batch_size, device)
+        self.settings, self.head = settings, self.make_head()
+        self.learner = Learner(self.model, self.head, settings.lr, self.world_size)
+
+    def make_head(self) -> nn.Module:
+        return nn.Identity()
 
     def learn(
         self, name: str, data: DataProto, loss: Callable[[DataProto, Metrics], Tensor]
@@ -88,16 +100,9 @@ class Reference(ModelRole):
 class Actor(LearningRole):
     """The policy that is trained."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        settings: UpdateSettings,
-        micro_batch_size: int = 64,
-        device: str = "cpu",
-    ) -> None:
-        super().__init__(spec, micro_batch_size, device)
-        self.tokenizer, self.settings = spec.tokenizer(), settings
-        self.learner = Learner(self.model, nn.Identity(), settings.lr, self.world_size)
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.spec.tokenizer()
 
     @register(Dispatch.DP_COMPUTE_PROTO, columns=(*PROMPT, "noise"), copy=False)
     def generate(self, data: DataProto) -> DataProto:
@@ -167,18 +172,11 @@ class Actor(LearningRole):
 class Critic(LearningRole):
     """The same model with a value head."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        settings: UpdateSettings,
-        micro_batch_size: int = 64,
-        device: str = "cpu",
-    ) -> None:
-        super().__init__(spec, micro_batch_size, device)
-        self.head, self.settings = nn.Linear(self.model.width, 1, device=device), settings
-        for parameter in self.head.parameters():
+    def make_head(self) -> nn.Module:
+        head = nn.Linear(self.model.width, 1, device=self.device)
+        for parameter in head.parameters():
             nn.init.zeros_(parameter)
-        self.learner = Learner(self.model, self.head, settings.lr, self.world_size)
+        return head
 
     @register(Dispatch.DP_COMPUTE_PROTO, columns=SEQUENCE, copy=False)
     def values(self, data: DataProto) -> DataProto:

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import shutil
+import signal
 import site
 import socket
 import tempfile
@@ -61,7 +62,7 @@ def _knock(address: str) -> None:
 
 def _start_quietly() -> None:
     home = str(Path.home())
-    with quietly() as token:
+    with _uninterrupted(), quietly() as token:
         ray.init(
             address="local",
             include_dashboard=False,
@@ -82,6 +83,22 @@ def quietly() -> Iterator[dict[str, str]]:
             yield token
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C until the block ends. A Ray that is half started leaves processes behind."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *received: held.append(received))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 @contextmanager
