@@ -60,7 +60,7 @@ def run() -> dict[str, dict[str, float]]:
     verl, best, _ = measure("large, method reads one column", "one_column", large, 15)
     target("one column, speed over verl's best", min(verl, best), least=2.5)
     contenders["bare Ray, no copy"] = BareRay(copy=False)  # the floor
-    verl, best, _ = measure("a PPO step's traffic", "ppo_step", {"prompts": large["responses"]}, 11)
+    verl, best, _ = measure("a PPO step's traffic", "ppo_step", {"prompts": large["responses"]}, 15)
     target("PPO step, speed over verl", verl, least=20)
     target("PPO step, speed over verl with numpy", best, least=4)
 

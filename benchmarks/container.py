@@ -50,6 +50,6 @@ def run() -> None:
                     raise AssertionError(f"{name} gives other data than verl's")
                 is_slow = size == "large" and name in ("concat", "index", "repeat", "union")
                 contenders = {"verl": theirs[name], "dataproto": ours[name]}
-                times = race(contenders, *((9, 1) if is_slow else (41, 20)))
+                times = race(contenders, *((25, 1) if is_slow else (41, 20)))
                 show(job := f"{name}, {size}{label}", times)
                 target(f"{job}, speed over verl", times["verl"] / times["dataproto"], least=1)

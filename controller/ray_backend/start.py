@@ -26,6 +26,8 @@ _QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform: the node is 127.0.0.1.
 }
+# Processes that Ray starts ahead of need lack the job's environment, so they would go unused.
+_NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 _lock = threading.Lock()
 
 
@@ -62,7 +64,7 @@ def _knock(address: str) -> None:
 
 def _start_quietly() -> None:
     home = str(Path.home())
-    with _uninterrupted(), quietly() as token:
+    with _uninterrupted(), quietly() as token, _environment(**_NO_SPARE_WORKERS):
         ray.init(
             address="local",
             include_dashboard=False,

@@ -349,10 +349,11 @@ def test_verls_dict_functions():
 
 def test_importing_brings_no_ray_and_changes_no_setting():
     script = """
-import logging, sys, warnings, torch, tensordict
+import gc, logging, sys, torch, tensordict
 def settings():
     return (torch.get_num_threads(), torch.get_default_dtype(), tensordict.lazy_legacy(),
-            tensordict.list_to_stack(True), list(logging.root.handlers), logging.root.level)
+            tensordict.list_to_stack(True), list(logging.root.handlers), logging.root.level,
+            gc.isenabled())
 before = settings()
 import dataproto, controller
 print(before == settings(), "ray" in sys.modules)
