@@ -1,9 +1,11 @@
 """From the start of a script to the first answer of four workers."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from benchmarks.measuring import show, target
 from controller.ray_backend.start import quietly
@@ -44,6 +46,8 @@ def seconds_to_answer(script: str) -> float:
 
 
 def run() -> None:
+    for package in ("dataproto", "controller"):  # as pip has compiled verl
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with quietly():
         rounds = [{name: seconds_to_answer(s) for name, s in _SCRIPTS.items()} for _ in range(3)]
     times = {name: statistics.median(each[name] for each in rounds) for name in _SCRIPTS}
