@@ -17,7 +17,7 @@ from controller.errors import ResourceError, WorkerDiedError, WorkerError, name_
 from controller.messages import Failure, Role
 from controller.packet import Packed
 from controller.ray_backend.actor import Location, actor_class, direct_name
-from controller.ray_backend.reservation import Reservation, ray_session
+from controller.ray_backend.reservation import Reservation, is_reachable, ray_session
 from controller.ray_backend.start import ensure_ray
 
 _DEATHS = (
@@ -37,6 +37,7 @@ class RayBackend:
     def __init__(self, placement: Placement, env: Mapping[str, str]) -> None:
         self._placement, self._env = placement, {name: str(value) for name, value in env.items()}
         self._actors: list[Any] = []
+        self._nodes: list[str] = []  # by rank
         self._reservation: Reservation | None = None
         self._session: object = None
 
@@ -60,6 +61,7 @@ class RayBackend:
         self.shares_memory = all(location.node == here for location in found)
         order = _rank_order(found)
         self._actors, found = [self._actors[i] for i in order], [found[i] for i in order]
+        self._nodes = [location.node for location in found]
         [port] = self._started([self._actors[0].dataproto_port.remote(found[0].address)], deadline)
         self._serve = [actor.dataproto_serve.options(num_returns=2) for actor in self._actors]
         self._sent = [0] * len(self._actors)
@@ -127,7 +129,10 @@ class RayBackend:
         ready = set(
             ray.wait(pings, num_returns=len(pings), timeout=_PING_SECONDS)[0] if pings else ()
         )
-        return [r for r, ping in enumerate(pings) if ping in ready and _head_or_failure(ping)]
+        dead = {r for r, ping in enumerate(pings) if ping in ready and _head_or_failure(ping)}
+        suspects = {node for rank, node in enumerate(self._nodes) if rank in dead}
+        lost = {node for node in suspects if not is_reachable(node)}
+        return sorted(dead.union(rank for rank, node in enumerate(self._nodes) if node in lost))
 
     def stop(self, wait: bool = True) -> None:
         actors, reservation = self._actors, self._reservation

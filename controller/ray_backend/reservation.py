@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import socket
 import time
 import weakref
 from collections.abc import Mapping
@@ -74,23 +75,22 @@ class Reservation:
 
     def actor_options(self) -> list[dict[str, Any]]:
         """Where each process goes, and its share of that place."""
-        strategies: list[Any] = ["DEFAULT"] * self._size
-        if self._groups:
-            strategies = [
-                PlacementGroupSchedulingStrategy(group, index)
-                for group in self._groups
-                for index in range(group.bundle_count)
-            ]
-        elif self._per_node:
-            here = ray.get_runtime_context().get_node_id()
-            nodes = sorted((node["NodeID"] for node in _nodes()), key=lambda node: node != here)
-            strategies = [
-                NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=False)
-                for index, count in enumerate(self._per_node)
-                for _ in range(count)
-            ]
+        strategies: list[Any] = [
+            PlacementGroupSchedulingStrategy(group, index)
+            for group in self._groups
+            for index in range(group.bundle_count)
+        ]
+        strategies = strategies or [NodeAffinitySchedulingStrategy(n, True) for n in self._spread()]
         cpus, gpus = (self._bundle.get(name, 0) / self._shares for name in ("CPU", "GPU"))
         return [{"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": s} for s in strategies]
+
+    def _spread(self) -> list[str]:
+        """A node for each process that reserves nothing, which Ray would place at random."""
+        here = ray.get_runtime_context().get_node_id()
+        working = [node for node in _nodes() if node["Resources"].get("CPU")] or _nodes()
+        nodes = sorted((node["NodeID"] for node in working), key=lambda node: node != here)
+        counts = enumerate(self._per_node or [1] * self._size)
+        return [nodes[index % len(nodes)] for index, count in counts for _ in range(count)]
 
     def _reserve(self, seconds: float) -> None:
         if not self._bundle:
@@ -155,6 +155,18 @@ class Reservation:
             f"{amounts(ray.cluster_resources())} on {len(_nodes())} node(s), "
             f"with {amounts(ray.available_resources())} free"
         )
+
+
+def is_reachable(node_id: str) -> bool:
+    """Whether a node's raylet still answers. Ray takes seconds to give a node up."""
+    node = next((node for node in _nodes() if node["NodeID"] == node_id), None)
+    if node is None:
+        return False
+    try:
+        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), 2).close()
+    except OSError:
+        return False
+    return True
 
 
 def _nodes() -> list[dict[str, Any]]:
