@@ -130,7 +130,8 @@ class RayBackend:
             ray.wait(pings, num_returns=len(pings), timeout=_PING_SECONDS)[0] if pings else ()
         )
         dead = {r for r, ping in enumerate(pings) if ping in ready and _head_or_failure(ping)}
-        suspects = {node for rank, node in enumerate(self._nodes) if rank in dead}
+        silent = dead.union(rank for rank, ping in enumerate(pings) if ping not in ready)
+        suspects = {node for rank, node in enumerate(self._nodes) if rank in silent}
         lost = {node for node in suspects if not is_reachable(node)}
         return sorted(dead.union(rank for rank, node in enumerate(self._nodes) if node in lost))
 

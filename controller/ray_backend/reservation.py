@@ -80,7 +80,9 @@ class Reservation:
             for group in self._groups
             for index in range(group.bundle_count)
         ]
-        strategies = strategies or [NodeAffinitySchedulingStrategy(n, True) for n in self._spread()]
+        strategies = strategies or [
+            NodeAffinitySchedulingStrategy(n, False) for n in self._spread()
+        ]
         cpus, gpus = (self._bundle.get(name, 0) / self._shares for name in ("CPU", "GPU"))
         return [{"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": s} for s in strategies]
 
