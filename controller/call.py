@@ -136,7 +136,7 @@ class Call:
 
     def _prepare(self, lazy: bool) -> None:
         options, crew = self._options, self._crew
-        arguments = {p: Source.of(v) if is_batch(v) else v for p, v in self._arguments.items()}
+        arguments = _with_sources(self._arguments)
         sources = [value for value in arguments.values() if isinstance(value, Source)]
         split = self._plan(sources) if options.send in (Send.ROWS, Send.CUSTOM) else None
         if options.send in (Send.ITEMS, Send.ITEMS_OR_SAME):
@@ -170,7 +170,7 @@ class Call:
                 f"Argument {unfit[0]!r} of {self._method} must be a list of {size}, one a rank. "
                 "To send all ranks the same, use Dispatch.ONE_TO_ALL."
             )
-        return {p: Source.of(v) if is_batch(v) else v for p, v in arguments.items()}
+        return _with_sources(arguments)
 
     def _only_columns(self, arguments: Arguments) -> Arguments:
         keys = self._options.columns
@@ -204,8 +204,6 @@ class Call:
         if options.send is Send.CUSTOM and not pad and options.balance is None:
             return None
         length, costs = common_length(self._method, sources), None
-        if not any(source.has_columns for source in sources):
-            length = 0
         if options.balance is not None:
             source = self._holder(sources, options.balance, "balance").only([options.balance])
             costs = self._costs(source, options.balance)
@@ -289,6 +287,10 @@ class Call:
             job.set_result(self._outcome(self._land()))
         except Exception as error:
             job.set_exception(error)
+
+
+def _with_sources(arguments: Arguments) -> Arguments:
+    return {p: Source.of(v) if is_batch(v) else v for p, v in arguments.items()}
 
 
 def _meshes(worker: Worker) -> dict[str, tuple[int, bool]]:

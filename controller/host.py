@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from controller import heads
 from controller.messages import Assignment, Failure, Place, Reply, Request, Role
 from controller.packet import Packed, pack, unpack
 from controller.pieces import pack_rows, read_rows, row_mask_of, set_row_mask, unshare_objects
+from controller.sources import is_batch
 from controller.worker import Worker
 from dataproto import DataProto, DataProtoError, columns
 
@@ -137,10 +137,10 @@ class _Call:
             )
         if not self._assignment.is_collected:
             return pack(None), pack(Reply("NoneType"))
-        is_bare = isinstance(result, TensorDictBase) and result.batch_dims == 1
-        batch = DataProto.from_tensordict(result) if is_bare else result
-        if not isinstance(batch, DataProto):
+        if not is_batch(result):
             return _serialized(pack, result), pack(Reply(type(result).__name__))
+        is_bare = not isinstance(result, DataProto)
+        batch = DataProto.from_tensordict(result) if is_bare else result
         length, template = batch._length(), None
         rows = _serialized(pack_rows, batch)
         if self.request.wants_template:

@@ -225,4 +225,4 @@ def common_length(method: str, sources: Sequence[Source]) -> int:
             f"The batches given to {method} have {sorted(lengths)} rows, so their shards would not "
             "line up. Give them one length, or pass what is not split in meta_info."
         )
-    return lengths.pop() if lengths else max((source.length for source in sources), default=0)
+    return lengths.pop() if lengths else 0
