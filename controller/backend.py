@@ -30,7 +30,7 @@ class Ticket(NamedTuple):
 
 class Backend(Protocol):
     runs_inline: bool  # whether a call is over when `send` returns
-    shares_memory: bool  # whether all the workers map the driver's own object store
+    shares_memory: bool  # whether every worker, of any group, maps the driver's own object store
 
     @property
     def workers(self) -> list[Any]: ...

@@ -55,7 +55,7 @@ class Call:
         return self._collect(answers)
 
     def submit(self) -> DataProtoFuture:
-        job = Job(self._method)
+        job = Job(self._method, self._crew)
         self._turn = self._crew.take_turn()
         try:
             # Whatever happens to the arguments from here on must not reach the workers.
@@ -97,27 +97,18 @@ class Call:
         return by_rank and type(value) in (list, tuple)
 
     def _snapshot(self, value: Any, is_item: bool = False) -> Any:
-        backend = self._crew.backend
-
-        def stored(source: Source) -> Source:
-            wanted = (
-                [*columns, self._options.balance or ""]
-                if (columns := self._options.columns)
-                else None
-            )
-            size = self._crew.size
-            return packed_argument(
-                self._method, source, lambda s: s.in_store(backend, size, wanted)
-            )
-
+        backend, size, options = self._crew.backend, self._crew.size, self._options
         if isinstance(value, DataProtoFuture):
-            return value._with_batches(stored)
+            return value
         if is_batch(value):
-            return stored(Source.of(value))
+            wanted = [*options.columns, options.balance or ""] if options.columns else None
+            return packed_argument(
+                self._method, Source.of(value), lambda s: s.in_store(backend, size, wanted)
+            )
         if self._may_be_by_rank(value) and not is_item:
             return type(value)(self._snapshot(item, is_item=True) for item in value)
         packed = packed_argument(self._method, value)
-        needed_here = is_item or self._options.send not in (Send.ROWS, Send.SAME)
+        needed_here = is_item or options.send not in (Send.ROWS, Send.SAME)
         return unpack(packed) if needed_here else Kept(backend.put(packed))
 
     def _resolve_futures(self) -> None:
@@ -156,6 +147,7 @@ class Call:
             as_futures=() if options.materialize_futures else self._lazy,
         )
         self._heads, self._split = outbox.heads, split
+        self._heads.may_be_stale |= lazy
         self._inputs = [pieces for source in sources for pieces in source.stored]
         self._arguments, self._futures = {}, []
 

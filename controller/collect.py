@@ -13,7 +13,7 @@ import numpy as np
 from controller.backend import Backend
 from controller.crew import Flight
 from controller.errors import ResultError
-from controller.heads import Outgoing
+from controller.heads import Outgoing, restore_changed
 from controller.packet import Packed, unpack
 from controller.pieces import Keys, Read, read_rows, set_row_mask
 from controller.plan import Plan
@@ -161,7 +161,9 @@ class Answers:
         return DataProto._concat(heads, How()), packed_meta
 
     def _finished(self, batch: DataProto, ranks: Sequence[int]) -> Any:
-        head = self._head(ranks)[0]
+        head, packed_meta = self._head(ranks)
+        if self._heads.may_be_stale:
+            restore_changed(head.meta_info, packed_meta)
         batch.meta_info, batch._metrics = head.meta_info, head.metrics
         return batch.to_tensordict() if self._replies[ranks[0]].is_bare else batch
 

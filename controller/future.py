@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NoReturn
 
 from controller.collect import Value
-from controller.crew import POLL_SECONDS, Flight, timed_out
+from controller.crew import POLL_SECONDS, Crew, Flight, packed_argument, timed_out
 from controller.errors import WorkerTimeoutError
 from controller.sources import Source, is_batch
 from dataproto import DataProto, DataProtoError, Metrics
@@ -21,9 +21,9 @@ Outcome = Source | Value
 class Job(concurrent.futures.Future[Outcome]):
     """One submitted call."""
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, crew: Crew) -> None:
         super().__init__()
-        self.method = method
+        self.method, self.crew = method, crew
         self.flight: Flight | None = None
 
 
@@ -65,10 +65,20 @@ class DataProtoFuture:
         return DataProtoFuture(lambda outcome: _source(outcome).select(*keys), self)
 
     def union(self, other: DataProtoFuture | DataProto) -> DataProtoFuture:
-        """A new future, of `DataProto.union` of the two batches. This one does not change."""
-        if not isinstance(other, DataProtoFuture) and not is_batch(other):
+        """A new future, of `DataProto.union` of the two batches. This one does not change.
+
+        A batch is stored as it is now, once for all the calls that the new future feeds.
+        """
+        theirs: DataProtoFuture | Source
+        if isinstance(other, DataProtoFuture):
+            theirs = other
+        elif is_batch(other):
+            crew = next(iter(self._jobs)).crew
+            theirs = packed_argument(
+                "union", Source.of(other), lambda source: source.in_store(crew.backend, crew.size)
+            )
+        else:
             raise DataProtoError(f"Cannot union a future with a {type(other).__name__}.")
-        theirs = other if isinstance(other, DataProtoFuture) else Source.of(other).outlined()
         return DataProtoFuture(lambda a, b: _source(a).union(_source(b)), self, theirs)
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -99,18 +109,14 @@ class DataProtoFuture:
         return self._outcome()
 
     def _outcome(self) -> Outcome:
-        if self._known is None:
-            self._known = self._step(*map(_outcome_of, self._inputs))
+        pending = [self]  # No recursion, as a chain of unions may be of any length.
+        while self._known is None:
+            future = pending[-1]
+            unknown = [e for e in future._inputs if isinstance(e, DataProtoFuture) and not e._known]
+            pending += unknown
+            if not unknown and not pending.pop()._known:
+                future._known = future._step(*map(_outcome_of, future._inputs))
         return self._known
-
-    def _with_batches(self, change: Callable[[Source], Source]) -> DataProtoFuture:
-        """The same future, after a change to each of the caller's batches in it."""
-        inputs = [
-            each._with_batches(change) if isinstance(each, DataProtoFuture) else each
-            for each in self._inputs
-        ]
-        inputs = [change(each) if isinstance(each, Source) else each for each in inputs]
-        return DataProtoFuture(self._step, *inputs)
 
 
 def wait(futures: Sequence[DataProtoFuture], timeout: float | None) -> list[Job]:

@@ -35,11 +35,13 @@ class Outgoing:
 
     def __init__(self) -> None:
         self.common = Common([], [])
+        self.may_be_stale = False  # whether the caller can have edited a value since it was packed
         self._values: list[Any] = []
         self._layers: list[Layer] = []
 
     def send(self, head: DataProto, packed: Mapping[str, Packed]) -> Sent:
         """`packed` has the values that were serialized before."""
+        self.may_be_stale |= bool(packed)
         meta: dict[str, tuple[int, Any]] = {}
         for key, value in adopt_metrics(head.meta_info).items():
             if _is_metrics(key, value):

@@ -17,7 +17,7 @@ from controller.errors import ResourceError, WorkerDiedError, WorkerError, name_
 from controller.messages import Failure, Role
 from controller.packet import Packed
 from controller.ray_backend.actor import Location, actor_class, direct_name
-from controller.ray_backend.reservation import Reservation, is_reachable, ray_session
+from controller.ray_backend.reservation import Reservation, is_reachable, live_nodes, ray_session
 from controller.ray_backend.start import ensure_ray
 
 _DEATHS = (
@@ -58,7 +58,7 @@ class RayBackend:
         found = self._started(
             [a.dataproto_locate.remote(here, path) for a in self._actors], deadline
         )
-        self.shares_memory = all(location.node == here for location in found)
+        self.shares_memory = len(live_nodes()) == 1
         order = _rank_order(found)
         self._actors, found = [self._actors[i] for i in order], [found[i] for i in order]
         self._nodes = [location.node for location in found]

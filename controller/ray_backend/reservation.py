@@ -89,7 +89,7 @@ class Reservation:
     def _spread(self) -> list[str]:
         """A node for each process that reserves nothing, which Ray would place at random."""
         here = ray.get_runtime_context().get_node_id()
-        working = [node for node in _nodes() if node["Resources"].get("CPU")] or _nodes()
+        working = [node for node in live_nodes() if node["Resources"].get("CPU")] or live_nodes()
         nodes = sorted((node["NodeID"] for node in working), key=lambda node: node != here)
         counts = enumerate(self._per_node or [1] * self._size)
         return [nodes[index % len(nodes)] for index, count in counts for _ in range(count)]
@@ -119,7 +119,7 @@ class Reservation:
     def _check_possible(self) -> None:
         if self._bundle.get("GPU", 0) > 1 and self._bundle["GPU"] % 1:
             raise ResourceError("gpus must be a fraction of one GPU or a whole number of them.")
-        room = [self._room(node["Resources"]) for node in _nodes()]
+        room = [self._room(node["Resources"]) for node in live_nodes()]
         for count in sorted(self._per_node or [1] * self._size, reverse=True):
             fitting = [index for index, free in enumerate(room) if free >= count]
             if not fitting:
@@ -154,14 +154,14 @@ class Reservation:
         return (
             f"{self._size} workers of {amounts(self._bundle)} each "
             f"({amounts(self._bundle, self._size)} in all{layout}): it has "
-            f"{amounts(ray.cluster_resources())} on {len(_nodes())} node(s), "
+            f"{amounts(ray.cluster_resources())} on {len(live_nodes())} node(s), "
             f"with {amounts(ray.available_resources())} free"
         )
 
 
 def is_reachable(node_id: str) -> bool:
     """Whether a node's raylet still answers. Ray takes seconds to give a node up."""
-    node = next((node for node in _nodes() if node["NodeID"] == node_id), None)
+    node = next((node for node in live_nodes() if node["NodeID"] == node_id), None)
     if node is None:
         return False
     try:
@@ -171,5 +171,5 @@ def is_reachable(node_id: str) -> bool:
     return True
 
 
-def _nodes() -> list[dict[str, Any]]:
+def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]

@@ -354,6 +354,32 @@ def test_futures_select_and_union(four, two):
             doubled.union(other).get()
 
 
+def test_a_future_keeps_a_batch_as_it_was_when_it_was_unioned(four, two):
+    extra = DataProto({"y": torch.arange(3)}, {"text": [["a"], ["b"], ["c"]]}, {"v": [1]})
+    joined = four.rows.submit(echo, tensors(id=range(3))).union(extra)
+    extra.batch["y"] += 100
+    extra.non_tensor_batch["text"][0].append("z")
+    extra.meta_info["v"].append(2)
+    for out in (joined.get(), two.rows(echo, joined), two.lazily(joined)):
+        assert (out.batch["y"].tolist(), out.meta_info) == ([0, 1, 2], {"v": [1]})
+        assert out.non_tensor_batch["text"].tolist() == [["a"], ["b"], ["c"]]
+
+
+def test_a_setting_edited_after_submit_is_in_no_result(two):
+    data = make(range(2), meta_info={"v": [1]})
+    rows, each = two.rows.submit(echo, data), two.everywhere.submit(echo, data)
+    data.meta_info["v"].append(2)
+    for out in (rows.get(), two.rows(echo, rows), *each.get(), *two.everywhere(echo, rows)):
+        assert out.meta_info == {"v": [1]}
+
+
+def test_a_chain_of_unions_may_be_longer_than_the_stack(two):
+    future = two.rows.submit(echo, tensors(id=range(3)))
+    for _ in range(1500):
+        future = future.union(DataProto(metrics={"n": 1}))
+    assert two.rows(echo, future).metrics == {"n": [1] * 1500}
+
+
 def test_futures_of_every_mode_feed_other_calls(four, two):
     ranks = two.everywhere.submit(lambda worker: worker.rank * 10)
     assert two.by_rank(ranks).get() == [(0, 0), (1, 10)]
