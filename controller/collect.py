@@ -76,13 +76,16 @@ class Answers:
         if not self._can_join():
             return None
         ranks = self._with_columns()
-        templates = [self._replies[rank].template or b"" for rank in ranks]
+        templates: dict[Packed, int] = {}  # each with the first rank that has it; usually just one
+        for rank in ranks:
+            templates.setdefault(self._replies[rank].template or b"", rank)
         is_bare = self._replies[self.ranks[0]].is_bare
         with self._collecting():
             head, packed_meta = self._head(self.ranks)
             if not ranks:
                 return Source(head, 0, packed_meta=packed_meta, is_bare=is_bare)
-            outline = read_rows([Read({r: (n, None) for n, r in enumerate(ranks)})], templates)
+            parts = {rank: (n, None) for n, rank in enumerate(templates.values())}
+            outline = read_rows([Read(parts)], list(templates))
         sizes = [self._real_rows(rank).stop for rank in ranks]
         order = self._plan.order if self._plan else None
         handles = [self._bodies[rank] for rank in ranks]
