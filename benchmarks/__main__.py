@@ -27,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--chart", default="benchmark.png", help="where to draw the calls")
+    parser.add_argument("--cold", action="store_true", help="time calls on an unused object store")
     options = parser.parse_args()
     if importlib.util.find_spec("verl") is None:
         enter_verls_environment()
@@ -34,9 +35,11 @@ def main() -> None:
 
     for part in (part for part in PARTS if part in options.only):
         print(f"\n## {part}", flush=True)
-        times = importlib.import_module(f"benchmarks.{part}").run()
+        module = importlib.import_module(f"benchmarks.{part}")
         if part == "calls":
-            measuring.draw(times, options.chart)
+            measuring.draw(module.run(options.cold), options.chart)
+        else:
+            module.run()
     print(
         f"\nMissed: {'; '.join(measuring.missed)}" if measuring.missed else "\nEvery target holds."
     )

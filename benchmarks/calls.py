@@ -1,7 +1,6 @@
 """Calls on four workers."""
 
 import functools
-import time
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,21 @@ from benchmarks.ours import Ours
 from benchmarks.peers import BareRay, Verl
 from controller.ray_backend.start import quietly
 
-WARM_UP_SECONDS = 4
+MAPPED_BYTES = 3 << 30
 
 
-def run() -> dict[str, dict[str, float]]:
+def map_the_store(workers: list[Any]) -> None:
+    """Put every contender's processes where a long run would: past their first use of the store.
+
+    A process pays a page fault for its first write to each page. Ray frees objects only once a
+    second, so calls this quick roam over gigabytes, and would go on meeting new pages for minutes.
+    """
+    size = min(MAPPED_BYTES, int(ray.cluster_resources()["object_store_memory"]) // 2)
+    pages = ray.put(np.zeros(size, np.uint8))
+    ray.get([w.__ray_call__.remote(lambda _, array: array[::4096].sum(), pages) for w in workers])
+
+
+def run(cold: bool) -> dict[str, dict[str, float]]:
     with quietly():  # verl reserves a CPU for each of its workers.
         ray.init(address="local", num_cpus=8, include_dashboard=False, log_to_driver=False)
     ours = Ours()
@@ -25,7 +35,9 @@ def run() -> dict[str, dict[str, float]]:
         "bare Ray": BareRay(),
         "dataproto": ours,
     }
-    results = {}
+    floor, results = BareRay(copy=False), {}
+    if not cold:
+        map_the_store([worker for c in (*contenders.values(), floor) for worker in c.workers])
 
     def measure(job: str, method: str, data: Any, rounds: int) -> tuple[float, float, float]:
         """How many times as fast as each verl we are, and our time over bare Ray's."""
@@ -39,11 +51,6 @@ def run() -> dict[str, dict[str, float]]:
                 np.array_equal(found[k], v) for k, v in expected.items()
             ):
                 raise AssertionError(f"{name} returns other data than bare Ray in {job}")
-        for call in calls.values():
-            # A process's first write to each page of Ray's store is slow. A long run is past that.
-            warm = time.perf_counter() + WARM_UP_SECONDS
-            while time.perf_counter() < warm:
-                call()
         times = results[job] = race(calls, rounds)
         show(job, times)
         verl, verl_numpy, bare, own, *_ = times.values()
@@ -59,7 +66,7 @@ def run() -> dict[str, dict[str, float]]:
     target("large echo, time over bare Ray's", bare, most=1.33)
     verl, best, _ = measure("large, method reads one column", "one_column", large, 15)
     target("one column, speed over verl's best", min(verl, best), least=2.5)
-    contenders["bare Ray, no copy"] = BareRay(copy=False)  # the floor
+    contenders["bare Ray, no copy"] = floor
     verl, best, _ = measure("a PPO step's traffic", "ppo_step", {"prompts": large["responses"]}, 15)
     target("PPO step, speed over verl", verl, least=20)
     target("PPO step, speed over verl with numpy", best, least=4)

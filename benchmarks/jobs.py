@@ -8,7 +8,7 @@ import numpy as np
 
 WORKERS = 4
 SEQUENCE = ("input_ids", "attention_mask", "position_ids", "responses")
-PASSES = ("old_log_probs", "ref_log_probs", "values")
+PASSES = ("old_log_probs", "values", "ref_log_probs")  # Advantages need the first two.
 KEYS = [f"metric/{number}" for number in range(50)]
 
 

@@ -43,6 +43,7 @@ class OurWorker(Worker):
 class Ours:
     def __init__(self) -> None:
         self.group = WorkerGroup(OurWorker, jobs.WORKERS)
+        self.workers = self.group.workers
 
     def wrap(self, columns: dict[str, torch.Tensor]) -> DataProto:
         return DataProto.from_dict(columns)
@@ -54,12 +55,11 @@ class Ours:
         return self.group.row_sums(data).batch
 
     def ppo_step(self, prompts: DataProto) -> Any:
-        batch = rollout = self.group.generate.submit(prompts)
-        for key in jobs.PASSES:
-            batch = batch.union(self.group.forward.submit(rollout, key))
-        needed = batch.select(["values", "old_log_probs"]).get()
-        advantages = torch.from_numpy(jobs.advantages(needed.batch))
-        batch = batch.union(DataProto({"advantages": advantages}))
+        rollout = self.group.generate.submit(prompts)
+        old, values, reference = (self.group.forward.submit(rollout, key) for key in jobs.PASSES)
+        needed = old.union(values)
+        advantages = torch.from_numpy(jobs.advantages(needed.get().batch))
+        batch = rollout.union(needed).union(reference).union(DataProto({"advantages": advantages}))
         updates = [self.group.update.submit(batch) for _ in range(2)]
         return {"advantages": advantages, "loss": [u.get_metrics()["loss"] for u in updates]}
 

@@ -47,6 +47,7 @@ class Verl:
         pool = RayResourcePool([jobs.WORKERS], False, serialization, max_colocate_count=1)
         cls = RayClassWithInitArgs(ray.remote(VerlWorker))
         self._group = RayWorkerGroup(pool, cls, device_name="cpu", worker_env=self._environment)
+        self.workers = self._group.workers
 
     @property
     def group(self) -> Any:
@@ -71,7 +72,7 @@ class Verl:
         return {"advantages": batch.batch["advantages"], "loss": losses}
 
     def close(self) -> None:
-        for worker in self._group.workers:
+        for worker in self.workers:
             ray.kill(worker)
 
 
@@ -96,7 +97,7 @@ class BareRay:
 
     def __init__(self, copy: bool = True) -> None:
         self._copy = copy
-        self._workers = [BareWorker.remote() for _ in range(jobs.WORKERS)]
+        self.workers = [BareWorker.remote() for _ in range(jobs.WORKERS)]
 
     def wrap(self, columns: dict[str, torch.Tensor]) -> Arrays:
         return {key: column.numpy() for key, column in columns.items()}
@@ -116,13 +117,13 @@ class BareRay:
         return {"advantages": advantages, "loss": [ray.get(update) for update in updates]}
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             ray.kill(worker)
 
     def _run(self, job: str, *by_rank: list[Any]) -> list[Any]:
         return [
             worker.run.remote(job, self._copy, *parts)
-            for worker, *parts in zip(self._workers, *by_rank)
+            for worker, *parts in zip(self.workers, *by_rank)
         ]
 
 
