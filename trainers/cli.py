@@ -86,7 +86,7 @@ def _strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are printed as the logs spell them."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -118,9 +118,10 @@ def _inspect(options: argparse.Namespace) -> None:
     for title, values in sections.items():
         lines += ["", title] if values else []
         for key, value in values.items():
-            lines.append(
-                f"  {key}: {short.repr(value.tolist() if hasattr(value, 'tolist') else value)}"
-            )
+            if getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M"):
+                value = value.astype(str)  # tolist() would give nanoseconds.
+            plain = value.tolist() if hasattr(value, "tolist") else value
+            lines.append(f"  {key}: {short.repr(plain)}")
     # A stranger's column name must not reach the terminal as a control sequence.
     print("\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines))
 

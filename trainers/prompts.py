@@ -54,7 +54,8 @@ def _json(path: Path) -> Found:
     start, end, line = 0, 0, 1
     while found := _NOT_SPACE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
-        if end and "\n" not in text[end:start]:
+        is_first = not end
+        if not is_first and "\n" not in text[end:start]:
             raise DataProtoError(f"{path}, line {line}: there is more after the JSON value.")
         try:
             value, end = decoder.raw_decode(text, start)
@@ -67,10 +68,12 @@ def _json(path: Path) -> Found:
             raise _too_deep(f"{path}, line {line}") from None
         except ValueError as error:
             raise DataProtoError(f"{path}, line {line}: {error}.") from None
-        if isinstance(value, dict) and len(value) == 1 and not _prompt_keys(value):
+        is_whole_file = is_first and not _NOT_SPACE.search(text, end)
+        if is_whole_file and isinstance(value, dict) and len(value) == 1:
             (inner,) = value.values()  # {"data": [...]}
-            value = inner if isinstance(inner, list) and not _is_chat(inner) else value
-        if isinstance(value, list) and not _is_chat(value):
+            value = inner if _are_rows(inner) and not _prompt_keys(value) else value
+        # Among other lines, ["2+2?", "4"] is more likely one row than two prompts.
+        if _are_rows(value) and (is_whole_file or all(isinstance(each, dict) for each in value)):
             yield from ((f"line {line}, item {n}", item) for n, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
@@ -78,7 +81,7 @@ def _json(path: Path) -> Found:
 
 def _lines(path: Path) -> Found:
     text = read_text(path)
-    if tables.starts_with_header(text):  # Spreadsheets save tab-separated tables as .txt.
+    if tables.has_header(text):  # Spreadsheets save tab-separated tables as .txt.
         yield from tables.read_table(path, text, MAX_ROW_SIZE)
     else:
         lines = enumerate(text.split("\n"), 1)
@@ -93,12 +96,23 @@ def _parquet(path: Path) -> Found:
     pyarrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
     with path.open("rb") as file:
         try:
-            rows = parquet.ParquetFile(file).read().to_pylist()
+            table = parquet.ParquetFile(file).read()
         except (pyarrow.ArrowException, OSError) as error:
             raise DataProtoError(f"{path} is not a whole Parquet file: {error}") from None
-    for number, row in enumerate(rows, 1):
-        if any(value is not None for value in row.values()):
-            yield f"row {number}", row
+    columns = {}
+    for name, column in zip(table.column_names, table.columns):
+        if name in columns:
+            raise DataProtoError(f"{path}: two columns are named {name!r}.")
+        try:
+            columns[name] = column.to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise DataProtoError(
+                f"{path}: Python cannot hold the values of column {name!r} ({column.type}). "
+                "Drop it, or save it as text."
+            ) from error
+    for number, cells in enumerate(zip(*columns.values()), 1):
+        if any(cell is not None for cell in cells):
+            yield f"row {number}", dict(zip(columns, cells))
 
 
 def _checked(place: str, value: Any) -> Row:
@@ -129,7 +143,7 @@ def _check_limits(place: str, row: dict[str, Any]) -> None:
         level = [
             item
             for each in level
-            if isinstance(each, dict | list)
+            if isinstance(each, dict | list | tuple)
             for item in ((*each, *each.values()) if isinstance(each, dict) else each)
         ]
         if not level:
@@ -145,6 +159,11 @@ def _too_deep(place: str) -> DataProtoError:
 
 def _prompt_keys(row: dict[str, Any]) -> list[str]:
     return [key for key in row if tables.is_prompt(key)]
+
+
+def _are_rows(value: Any) -> bool:
+    """Whether a value is a list of rows, and not one prompt's messages."""
+    return isinstance(value, list) and (not _is_chat(value) or any(map(_prompt_keys, value)))
 
 
 def _is_chat(value: Any) -> bool:

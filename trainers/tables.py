@@ -18,9 +18,10 @@ def is_prompt(name: str) -> bool:
     return name.strip().lower() == "prompt"
 
 
-def starts_with_header(text: str) -> bool:
-    first = text.lstrip().partition("\n")[0]
-    return _separator(first) in (_NO_SEPARATOR, "\t")
+def has_header(text: str) -> bool:
+    """Whether a text file is a table: of prompts alone, or of tabs and maybe under a title."""
+    top = text.lstrip().split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
+    return _separator(top[0]) == _NO_SEPARATOR or "\t" in map(_separator, top)
 
 
 def read_table(path: Path, text: str, max_size: int) -> Iterator[tuple[str, dict[str, str]]]:
@@ -34,7 +35,13 @@ def read_table(path: Path, text: str, max_size: int) -> Iterator[tuple[str, dict
         for cells in reader:
             if "".join(cells).strip():
                 records[line] = cells
-            line = start + reader.line_num + 1
+            spanned = lines[line - 1 : start + reader.line_num]
+            if separator == "\t" and len(spanned) > 1 and _are_plain_rows(spanned, len(cells)):
+                raise DataProtoError(
+                    f"{path}, line {line}: a quote here joins {len(spanned)} lines that could each "
+                    "be a row. Save the table as CSV, or quote the text that holds a quote."
+                )
+            line += len(spanned)
     except csv.Error as error:
         advice = "" if "limit" in str(error) else ' Close every quote, and write one in text as "".'
         raise DataProtoError(f"{path}, line {line}: {error}.{advice}") from None
@@ -76,7 +83,31 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
             f"{path}, line {headers[0][0] + 1}: this line or line {headers[1][0] + 1} could be "
             "the header. Delete the title, or quote the prompt."
         )
-    return headers[0]
+    start, separator = headers[0]
+    for index, _ in top:
+        if index < start and _are_alike(lines[index], lines[start], separator):
+            raise DataProtoError(
+                f"{path}, line {index + 1}: this looks like a header with no 'prompt', but line "
+                f"{start + 1} could be the header too. Name a column 'prompt', or delete the title."
+            )
+    return start, separator
+
+
+def _are_alike(title: str, header: str, separator: str) -> bool:
+    """Whether a line above the header fills as many cells, and spaces them the same way."""
+    if len(title) >= _LONGEST_HEADER or (f"{separator} " in title) > (f"{separator} " in header):
+        return False
+    ours, theirs = (
+        sum(bool(cell.strip()) for cell in next(csv.reader([line], delimiter=separator)))
+        for line in (title, header)
+    )
+    return ours == theirs > 1
+
+
+def _are_plain_rows(lines: list[str], width: int) -> bool:
+    """Whether the lines are full rows if quotes are just text, as they are in many TSV files."""
+    rows = [line.split("\t") for line in lines]
+    return all(len(cells) == width and all(map(str.strip, cells)) for cells in rows)
 
 
 def _separator(line: str) -> str | None:

@@ -43,6 +43,7 @@ def test_any_encoding_and_line_end(tmp_path, encoding, line_end, name, text):
         ("p.csv", separated_by(";")),
         ("p.TSV", separated_by("\t")),
         ("p.txt", separated_by("\t")),
+        ("p.txt", "My prompts\n\n" + separated_by("\t")),
         ("p.csv", separated_by(", ")),
         ("p.csv", "sep=;\n" + separated_by(";")),
         ("p.csv", CSV.replace("prompt,answer", " Prompt,ANSWER,")),
@@ -79,6 +80,30 @@ def test_verls_parquet_layout(tmp_path):
     assert list(read_prompts(tmp_path / "p.parquet").values()) == rows
 
 
+def test_rows_that_have_a_role_and_a_content_are_no_chat(tmp_path):
+    rows = [{"prompt": p, "role": "teacher", "content": "context"} for p in "ab"]
+    assert read(tmp_path, "p.json", json.dumps(rows)) == rows
+
+
+def test_indented_code_in_a_tsv_is_one_prompt(tmp_path):
+    rows = read(tmp_path, "p.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"\n')
+    assert rows == [{"id": "1", "prompt": "def f():\n\treturn 1"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "message"),
+    [
+        ("prompt", pyarrow.array(["b"]), "two columns are named 'prompt'"),
+        ("when", pyarrow.array([2**60], pyarrow.timestamp("us")), "column 'when'"),
+    ],
+)
+def test_a_parquet_column_that_cannot_be_read_is_named(tmp_path, name, column, message):
+    table = pyarrow.table([pyarrow.array(["a"]), column], names=["prompt", name])
+    pyarrow.parquet.write_table(table, tmp_path / "p.parquet")
+    with pytest.raises(DataProtoError, match=message):
+        read_prompts(tmp_path / "p.parquet")
+
+
 BROKEN = [
     ("p.csv", "prompt,answer\na,1\nb, c,2\n", "line 3: there are 3 values"),
     ("p.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .*quote"),
@@ -87,6 +112,10 @@ BROKEN = [
     ("p.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
     ("p.csv", "Prompt\n\nprompt,answer\na,1\n", "line 1: .*line 3 could be the header"),
     ("p.csv", "Prompt, answer pairs\nprompt,answer\na,1\n", "line 2: this is a header"),
+    ("p.csv", "question,type\nQ1,prompt\nQ2,chat\n", "line 1: .*line 2 could be the header"),
+    ("p.tsv", 'prompt\tanswer\n"Go on\tA\nHe is 5 3"\tB\n', "line 2: a quote here joins 2"),
+    ("p.jsonl", '["2+2?", "4"]\n["3+3?", "6"]', "line 1: .*must be text"),
+    ("p.jsonl", '{"prompt": "a"}\n{"tags": ["math", "easy"]}', "line 2: no column"),
     ("p.txt", "a first prompt\nand a sec\0nd", "line 2: .*zero byte"),
     ("p.csv", "prompt\nok\ncafé\n".encode("cp1252"), "line 3: .*UTF-8"),
     ("p.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "line 2: .*not valid JSON"),
