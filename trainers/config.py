@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import os
 import tomllib
 import typing
 from dataclasses import dataclass
@@ -98,10 +99,11 @@ def make_config(given: dict[str, Any], resumed: dict[str, Any] | None = None) ->
     """Defaults, then the settings of the run that is resumed, then the given ones."""
     given = {name: _checked(name, value) for name, value in given.items()}
     for name in ("model", "prompts", "validation_prompts", "reward"):
-        if given.get(name) and (name != "model" or Path(given[name]).is_dir()):
-            given[name] = str(Path(given[name]).expanduser().absolute())
+        if given.get(name) and (name != "model" or Path(given[name]).expanduser().is_dir()):
+            given[name] = os.path.abspath(Path(given[name]).expanduser())
     for name in sorted(given.keys() & (resumed or {}).keys() - RESUMABLE):
-        if resumed and given[name] != resumed[name]:
+        # A model may have moved, and `Run` checks that it is the same.
+        if resumed and given[name] != resumed[name] and not (name == "model" and resumed[name]):
             raise DataProtoError(
                 f"Cannot resume with {name} = {given[name]!r}: the run has {resumed[name]!r}. "
                 "Leave that setting out, or start a new run."
@@ -122,6 +124,8 @@ def make_config(given: dict[str, Any], resumed: dict[str, Any] | None = None) ->
 
 def _checked(name: str, value: Any) -> Any:
     types = {field.name: field.type for field in dataclasses.fields(Config)}
+    if name in ("out", "resume"):
+        raise DataProtoError(f"{name} is no setting of a run. Give --{name} on the command line.")
     if name not in types:
         close = difflib.get_close_matches(name, types, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(types)}."

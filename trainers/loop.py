@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from controller import WorkerDiedError, WorkerTimeoutError
@@ -29,14 +30,15 @@ _SAMPLES = 4
 
 def train(config: Config, folder: RunFolder) -> None:
     task = Task(config, say)
-    if (state := folder.last_state()) and state["prompts"] != task.fingerprint:
-        raise DataProtoError("Cannot resume: the prompts are not the ones that the run had.")
-    if state and state["step"] > config.steps:
-        raise DataProtoError(f"The run is at step {state['step']}, past --steps {config.steps}.")
+    _check_resumable(config, task, folder)
+    if config.patience is not None and not (task.held_out and config.validate_every):
+        say("Nothing is validated, so patience has no effect. Give validation_prompts.")
     held_out = f"{len(task.held_out)} held out" if task.held_out else "no validation"
     with ExitStack() as stack:
         stack.callback(folder.release)
-        folder.claim(config)
+        folder.claim()
+        if folder.last_state() is None:  # Otherwise, once the checkpoint has been taken up.
+            folder.write_settings(config)
         say(f"Training on {len(task.training)} prompts ({held_out}) in {folder.path}")
         loggers = [stack.enter_context(logger) for logger in _dashboards(config, folder)]
         for restarts_left in range(config.max_restarts, -1, -1):
@@ -53,6 +55,26 @@ def train(config: Config, folder: RunFolder) -> None:
     _show_result(run)
 
 
+def _check_resumable(config: Config, task: Task, folder: RunFolder) -> None:
+    state = folder.last_state()
+    if state is None:
+        logged = max((record["step"] for record in folder.read_log(METRICS)), default=0)
+        if logged and logged > folder.settings()["checkpoint_every"]:
+            raise DataProtoError(
+                f"Cannot resume: the run has logged step {logged}, but its checkpoints are gone. "
+                "Put them back, or start a new run."
+            )
+    elif state["prompts"] != task.fingerprint:
+        raise DataProtoError(
+            "Cannot resume: the prompts, or which of them are held out, are not as in the run. "
+            "Give the same files, and do not change validate_every to or from 0."
+        )
+    elif state["step"] > config.steps:
+        raise DataProtoError(f"The run is at step {state['step']}, past --steps {config.steps}.")
+    elif state["best_step"] and state.get("reward") not in (None, task.reward_fingerprint):
+        say(f"The reward has changed. The best step, {state['best_step']}, keeps its old score.")
+
+
 class Run:
     """One try at training, from the last checkpoint to the end."""
 
@@ -65,10 +87,11 @@ class Run:
         self.tracker = BestTracker(BEST_KEY, "max", config.patience)
         self.step = self._logged_step = 0
         self.best_step: int | None = None
+        self._samples: list[dict[str, Any]] = []
 
     def run(self) -> None:
         self._restore()
-        config, samples = self.config, []
+        config = self.config
         with (
             JsonlLogger(self.folder.path / METRICS) as self._log,
             tqdm(
@@ -80,16 +103,16 @@ class Run:
                 with (timing := Metrics()).timer("time/step"):
                     result = self.trainer.step(self.task.batch(self.step))
                 self.interval.add(timing.merge(result.metrics).merge(_by_rank(result.metrics)))
-                samples, validation = _samples(self.step, result), self._validate()
+                self._samples, validation = _samples(self.step, result), self._validate()
                 if validation or self.step % config.log_every == 0:
-                    self._flush(validation, samples)
+                    self._flush(validation)
                 is_due = self.step % config.checkpoint_every == 0
                 if is_due or self.best_step == self.step or self._is_over():
                     self._save()
                 self._bar.update()
             # After the checkpoint, so that a longer run takes this interval up where it stopped.
             if self._logged_step < self.step:
-                self._flush({}, samples)
+                self._flush({})
 
     def _is_over(self) -> bool:
         return self.step >= self.config.steps or self.tracker.should_stop
@@ -103,11 +126,11 @@ class Run:
             self.best_step = self.step
         return validation | {"val/best_step": self.best_step or 0}
 
-    def _flush(self, validation: dict[str, float], samples: list[dict[str, Any]]) -> None:
+    def _flush(self, validation: dict[str, float]) -> None:
         reduced = self.interval.flush() | validation
         for logger in (self._log, *self._loggers):
             logger.log(reduced, self.step)
-        self.folder.append_log(SAMPLES, samples)
+        self.folder.append_log(SAMPLES, self._samples)
         self._logged_step = self.step
         shown = {"reward": "reward/mean", "kl": "actor/kl", "tokens/s": "tokens/per_second"}
         self._bar.set_postfix({name: reduced[key] for name, key in shown.items()}, refresh=False)
@@ -117,7 +140,10 @@ class Run:
             "step": self.step,
             "logged_step": self._logged_step,
             "best_step": self.best_step,
+            "samples": self._samples,
             "prompts": self.task.fingerprint,
+            "reward": self.task.reward_fingerprint,
+            "reference": self._reference,
             "interval": self.interval.state_dict(),
             "tracker": self.tracker.state_dict(),
         }
@@ -126,15 +152,26 @@ class Run:
     def _restore(self) -> None:
         state = self.folder.last_state()
         self.trainer.start(self.task.reward)
+        self._reference = self.trainer.probe_reference() if self.config.model else []
         self.interval.flush()  # Starting up is no part of the first interval's time.
         if state is not None:
-            self.step, self._logged_step = state["step"], state["logged_step"]
-            self.best_step = state["best_step"]
-            for name, role in self.trainer.learners.items():
-                role.load(self.folder.role_files(self.step, name))
-            self.interval.load_state_dict(state["interval"])
-            self.tracker.load_state_dict(state["tracker"])
-        self.folder.rewind_logs(self._logged_step)
+            self._take_up(state)
+        if dropped := self.folder.rewind_logs(self._logged_step):
+            say(f"Going on from step {self.step}, so {dropped} logged steps are run again.")
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        if not np.allclose(state.get("reference", self._reference), self._reference, atol=2e-3):
+            raise DataProtoError(
+                f"Cannot resume: {self.config.model} is not the model that the run began with, "
+                "and KL is measured against that one. Give it with --model."
+            )
+        self.step, self._logged_step = state["step"], state["logged_step"]
+        self.best_step, self._samples = state["best_step"], state.get("samples", [])
+        for name, role in self.trainer.learners.items():
+            role.load(self.folder.role_files(self.step, name))
+        self.interval.load_state_dict(state["interval"])
+        self.tracker.load_state_dict(state["tracker"])
+        self.folder.write_settings(self.config)
 
 
 def say(message: str) -> None:

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from controller import WorkerGroup
 from dataproto import DataProto, MetricAccumulator
 from trainers.advantages import gae, group_relative, whiten
 from trainers.config import Config
 from workers import Actor, Critic, ModelSpec, Reference, Reward, UpdateSettings
 from workers.reward import RewardFunction
+from workers.roles import SEQUENCE
 
 
 class Trainer:
@@ -54,6 +57,12 @@ class Trainer:
             rollout = actor.generate.submit(part).union(part)
             pooled.add(rollout.union(reward.score.submit(rollout)).get_metrics())
         return {f"val/{key}": value for key, value in pooled.flush().items() if "time/" not in key}
+
+    def probe_reference(self) -> list[float]:
+        """Log-probabilities that tell this model from another, on any device and library."""
+        tokens, mask = torch.arange(4)[None], torch.ones(1, 4, dtype=torch.bool)
+        probe = DataProto(dict(zip(SEQUENCE, (tokens, mask, tokens, mask))))
+        return self.groups["reference"].log_probs(probe).batch["ref_log_probs"][0].tolist()
 
     @property
     def learners(self) -> dict[str, WorkerGroup]:

@@ -33,8 +33,8 @@ class RunFolder:
             for path in (self.path.iterdir() if self.path.exists() else ())
         )
 
-    def claim(self, config: Config) -> None:
-        """Take the folder for this process, and write down the settings."""
+    def claim(self) -> None:
+        """Take the folder for this process."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.path, os.O_RDONLY)
         try:
@@ -45,6 +45,8 @@ class RunFolder:
             pass
         for leftover in list(self.path.rglob(f".*{atomic.PARTIAL_SUFFIX}")):
             atomic.remove(leftover)
+
+    def write_settings(self, config: Config) -> None:
         with atomic.replacing(self.path / "run.json") as scratch:
             _write_versioned(scratch, {"config": dataclasses.asdict(config)})
 
@@ -75,12 +77,14 @@ class RunFolder:
         with (self.path / name).open("a") as file:
             file.write("".join(json.dumps(record) + "\n" for record in records))
 
-    def rewind_logs(self, step: int) -> None:
-        """Forget what was logged after `step`, so that every step ends up logged once."""
+    def rewind_logs(self, step: int) -> int:
+        """Forget and count the steps logged after `step`, so that each ends up logged once."""
+        dropped = sum(record["step"] > step for record in self.read_log(METRICS))
         for name in (METRICS, SAMPLES):
             kept = [record for record in self.read_log(name) if record["step"] <= step]
             with atomic.replacing(self.path / name) as scratch:
                 scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
+        return dropped
 
     # Checkpoints
 

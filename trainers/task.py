@@ -37,6 +37,7 @@ class Task:
         rows = read_prompts(config.prompts) if config.prompts else reversal_prompts()
         held_out = read_prompts(config.validation_prompts) if config.validation_prompts else {}
         self.reward = RewardFile(config.reward) if config.reward else reversal_reward
+        self.reward_fingerprint = getattr(self.reward, "fingerprint", "built in")
         self._tokenizer = ModelSpec(config.model).tokenizer()
         self.training, self.held_out = self._encoded(rows), self._encoded(held_out)
         distinct = list(dict.fromkeys(example.text for example in self.training))
@@ -90,6 +91,11 @@ class Task:
 
     def _encoded(self, rows: dict[str, Row]) -> list[Example]:
         config, tokenizer = self._config, self._tokenizer
+        if config.response_tokens >= tokenizer.context:
+            raise DataProtoError(
+                f"response_tokens = {config.response_tokens} leaves no room for a prompt: the "
+                f"model takes {tokenizer.context} tokens."
+            )
         limit = min(tokenizer.context - config.response_tokens, config.max_prompt_tokens or 2**62)
         if not tokenizer.has_chat_template and any(
             type(r["prompt"]) is list for r in rows.values()
@@ -101,6 +107,11 @@ class Task:
                 examples[place] = Example(*tokenizer.encode(row["prompt"]), row)
             except Exception as error:  # A chat template may raise anything.
                 raise DataProtoError(f"{place}: cannot tokenize the prompt: {error}") from error
+            if not examples[place].tokens:
+                raise DataProtoError(
+                    f"{place}: the prompt has no tokens. Is it empty, or does the model's folder "
+                    "lack its tokenizer?"
+                )
         overlong = [place for place, example in examples.items() if len(example.tokens) > limit]
         if overlong:
             found = (
@@ -135,10 +146,11 @@ class RewardFile:
             inspect.signature(function).bind("prompt", "response", {})
         except TypeError:
             raise DataProtoError(f"{target} must take (prompt, response, row).") from None
-        self._function = function
+        self.__wrapped__ = function
+        self.fingerprint = hashlib.sha256(name.encode() + self._source).hexdigest()
 
     def __call__(self, prompt: str, response: str, row: dict[str, Any]) -> Any:
-        return self._function(prompt, response, row)
+        return self.__wrapped__(prompt, response, row)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RewardFile, (self._target, self._source)

@@ -46,7 +46,9 @@ class Learner:
             dist.all_reduce(self._gradients)
             dist.all_reduce(tokens)
         self._gradients /= tokens.clamp(min=1)
-        norm = nn.utils.clip_grad_norm_(self._parameters, max_norm, error_if_nonfinite=True)
+        norm = nn.utils.clip_grad_norm_(self._parameters, max_norm)
+        if not norm.isfinite():
+            raise DataProtoError(f"Training diverged: the gradient's norm is {norm}. Lower the lr.")
         self._optimizer.step()
         return norm
 
@@ -62,8 +64,14 @@ class Learner:
     def load(self, files: Files) -> None:
         with tempfile.TemporaryDirectory() as name:
             write_files(Path(name), files)
-            self._model.load(Path(name))
-            state = torch.load(Path(name, "training.pt"), map_location="cpu", weights_only=True)
+            try:
+                self._model.load(Path(name))
+                state = torch.load(Path(name, "training.pt"), map_location="cpu", weights_only=True)
+            except Exception as error:  # Each reader has errors of its own.
+                raise DataProtoError(
+                    f"The checkpoint is damaged, or is another model's ({type(error).__name__}). "
+                    "Put back a whole copy, or remove it to resume from an earlier one."
+                ) from error
         self._head.load_state_dict(state["head"])
         self._optimizer.load_state_dict(state["optimizer"])
 

@@ -1,5 +1,6 @@
 """What the roles need of a model and its tokenizer."""
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+
+from dataproto import DataProtoError
 
 Prompt = str | list[dict[str, Any]]  # text, or chat messages
 
@@ -71,4 +74,13 @@ def positions(mask: Tensor) -> Tensor:
 
 def plain_text(prompt: Prompt) -> str:
     """For a model with no chat template: the messages' contents, one a line."""
-    return prompt if isinstance(prompt, str) else "\n".join(str(m["content"]) for m in prompt)
+    return prompt if isinstance(prompt, str) else "\n".join(_text(m["content"]) for m in prompt)
+
+
+def _text(content: Any) -> str:
+    match content:
+        case list():
+            return "".join(map(_text, content))
+        case {"type": "text", "text": str(text)} | str(text):
+            return text
+    raise DataProtoError(f"A message holds {reprlib.repr(content)}, which is not text.")

@@ -1,5 +1,7 @@
 """The role that scores responses with a user's function."""
 
+import copy
+import inspect
 import math
 import numbers
 import random
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 
 from controller import Dispatch, Worker, register
-from dataproto import DataProto, DataProtoError
+from dataproto import DataProto, DataProtoError, Metrics
 
 RewardFunction = Callable[[str, str, dict[str, Any]], float | Mapping[str, float]]
 
@@ -36,15 +38,15 @@ class Reward(Worker):
             out.metrics.add(f"reward/{kind}", scores, reduce=kind)
         return out.union(DataProto({"scores": torch.tensor(scores, dtype=torch.float32)}))
 
-    def _judge(self, prompt: str, response: str, row: Any, seed: int) -> tuple[float, dict]:
+    def _judge(self, prompt: str, response: str, row: Any, seed: int) -> tuple[float, Metrics]:
         # So that a function which draws random numbers gives the same on any rank, and on resume.
         for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             seed_with(seed)
         try:
-            result = self.function(prompt, response, row)
+            # Rows of one prompt share their `row`, which the function may change.
+            result = self.function(prompt, response, copy.deepcopy(row))
         except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"raised {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+            problem = f"raised {type(error).__name__}: {error} ({_line_in(self.function, error)})"
             raise _error(problem, prompt, response) from error
         others = dict(result) if isinstance(result, Mapping) else {"score": result}
         score: Any = others.pop("score", None)
@@ -54,7 +56,19 @@ class Reward(Worker):
             raise _error(problem, prompt, response)
         if taken := others.keys() & {"mean", "std", "min", "max"}:
             raise _error(f"returned the keys {taken}, which the score's own use", prompt, response)
-        return float(score), others
+        try:
+            return float(score), Metrics(others)
+        except DataProtoError as error:
+            problem = f"returned {reprlib.repr(others)} beside 'score', where only numbers can go"
+            raise _error(problem, prompt, response) from error
+
+
+def _line_in(function: RewardFunction, error: BaseException) -> str:
+    """Where the error arose in the function's own file, and not in a library that it called."""
+    frames = traceback.extract_tb(error.__traceback__)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    frame = ([each for each in frames if code and each.filename == code.co_filename] or frames)[-1]
+    return f"{frame.filename}:{frame.lineno}"
 
 
 def _error(problem: str, prompt: str, response: str) -> DataProtoError:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from controller import Dispatch, Execute, Worker, register
-from dataproto import DataProto, Metrics
+from dataproto import DataProto, DataProtoError, Metrics
 from workers import losses
 from workers.learner import Files, Learner
 from workers.models import ModelSpec, Tokenizer
@@ -32,6 +32,8 @@ class UpdateSettings:
 
 class ModelRole(Worker):
     def __init__(self, spec: ModelSpec, micro_batch_size: int = 64, device: str = "cpu") -> None:
+        if device.startswith("cuda") and not torch.cuda.is_available():
+            raise DataProtoError("This worker's torch sees no GPU. Ask for none, with gpus = 0.")
         self.spec, self.model, self.device = spec, spec.model().to(device), device
         self.micro_batch_size = micro_batch_size
 

@@ -104,6 +104,48 @@ def test_a_version_1_run_resumes(tmp_path):
     assert [row["tokens/total"] for row in log_of(tmp_path / "run")] == [112, 224, 336]
 
 
+def test_resuming_a_finished_run_changes_no_log(tmp_path):
+    out = tmp_path / "run"
+    assert train(out, "--steps", 2, log_every=5, **SMALL) == 0
+    before = without_times(out), (out / "samples.jsonl").read_text()
+    assert train(out, "--resume") == 0
+    assert (without_times(out), (out / "samples.jsonl").read_text()) == before
+
+
+def test_a_damaged_or_missing_checkpoint_costs_no_log(tmp_path, unbroken, capsys):
+    out = Path(shutil.copytree(unbroken, tmp_path / "run"))
+    (out / "checkpoints/step-000008/critic/training.pt").write_text("cut")
+    assert train(out, "--resume") == 1
+    assert "checkpoint is damaged" in capsys.readouterr().err
+    shutil.rmtree(out / "checkpoints")
+    assert train(out, "--resume") == 1
+    assert "checkpoints are gone" in capsys.readouterr().err
+    assert log_of(out) == log_of(unbroken)
+
+
+def test_a_model_may_move_but_not_change(tmp_path, tiny_gpt2, capsys):
+    out, model = tmp_path / "run", Path(shutil.copytree(tiny_gpt2, tmp_path / "model"))
+    assert train(out, "--model", model, "--steps", 2, lr=0.01, entropy_coef=0.1) == 0
+    assert train(out, "--resume", "--model", out / "checkpoints/step-000002/actor") == 1
+    assert "not the model that the run began with" in capsys.readouterr().err
+    assert train(out, "--resume") == 0
+    assert train(out, "--resume", "--steps", 3, "--model", model.rename(tmp_path / "moved")) == 0
+
+
+def test_a_changed_reward_is_pointed_out(tmp_path, unbroken, capsys):
+    out = Path(shutil.copytree(unbroken, tmp_path / "run"))
+    (tmp_path / "r.py").write_text("def flat(prompt, response, row): return 1")
+    assert train(out, "--resume", "--reward", tmp_path / "r.py:flat") == 0
+    assert "The reward has changed" in capsys.readouterr().err
+
+
+def test_a_reward_may_change_its_row(tmp_path):
+    (tmp_path / "r.py").write_text("def f(p, r, row): return len(row.pop('answer', ''))")
+    options = "--reward", tmp_path / "r.py:f", "--algorithm", "grpo", "--steps", 1
+    assert train(tmp_path / "run", *options, **SMALL) == 0
+    assert log_of(tmp_path / "run")[0]["reward/mean"] == 3
+
+
 def test_early_stopping(tmp_path):
     (tmp_path / "r.py").write_text("def flat(prompt, response, row): return 1")
     assert train(tmp_path / "run", "--reward", tmp_path / "r.py:flat", patience=1, **SMALL) == 0
@@ -151,7 +193,11 @@ def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path
         (["--prompts", "p.txt"], {}, "--reward"),
         (["--reward", "r.py"], {}, "file.py:function"),
         (["--reward", "r.py:g"], {}, "no function 'g'"),
-        (["--reward", "r.py:f"], {}, "raised KeyError: 'label' (/"),
+        (["--reward", "r.py:f"], {}, "r.py:1), for the prompt"),
+        ([], {"response_tokens": 600}, "leaves no room"),
+        ([], {"lr": 1e30, "critic_lr": 1e30}, "Training diverged"),
+        (["--prompts", "empty.json", "--reward", "r.py:f"], {}, "has no tokens"),
+        (["--prompts", "image.json", "--reward", "r.py:f"], {}, "which is not text"),
         (["--workers", "0"], {}, "workers must be more than 0"),
         (["--resume"], {}, "holds no run"),
         ([], {"batchsize": 4}, "Did you mean 'batch_size'?"),
@@ -163,6 +209,8 @@ def test_bad_input_gets_one_message(tmp_path, monkeypatch, capsys, options, sett
     monkeypatch.chdir(tmp_path)
     Path("r.py").write_text("def f(prompt, response, row): return row['label']")
     Path("p.txt").write_text("abc\nabcd\n")
+    for name, content in {"empty": "", "image": [{"type": "image"}]}.items():
+        Path(f"{name}.json").write_text(json.dumps([{"role": "user", "content": content}]))
     assert train(tmp_path / "run", *options, **settings) == 1
     error = capsys.readouterr().err
     assert message in error.splitlines()[-1] and "Traceback" not in error

@@ -113,7 +113,10 @@ def test_a_rewards_other_keys_become_metrics():
     assert (reduced["reward/mean"], reduced["reward/long"]) == (3, pytest.approx(1 / 3))
 
 
-@pytest.mark.parametrize("result", [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}])
+@pytest.mark.parametrize(
+    "result",
+    [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}, {"score": 1, "said": "4"}],
+)
 def test_a_reward_that_is_no_number_raises(result):
     with pytest.raises(WorkerError, match="The reward function returned"):
         score(lambda prompt, response, row: result)
