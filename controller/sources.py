@@ -115,10 +115,11 @@ class Source:
             stored[pieces] = Keys(
                 {*ours.tensors, *keys.tensors}, list(dict.fromkeys([*ours.arrays, *keys.arrays]))
             )
-        masks = [s.row_mask for s in (self, other) if s.row_mask is not None and s.has_columns]
+        length = other.length if other.has_columns else self.length
+        masks = [s.row_mask for s in (self, other) if s.row_mask is not None and s.length == length]
         return Source(
             self.outline.select().union(other.outline),
-            self.length if self.has_columns else other.length,
+            length,
             self.held + other.held,
             stored,
             other.packed_meta | self.packed_meta,

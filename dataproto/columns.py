@@ -62,7 +62,10 @@ def shallow_copy(batch: TensorDictBase, keys: Sequence[Key] | None = None) -> Te
     """An unlocked `TensorDict` of the same tensors: all of them, or those under `keys`."""
     found = children(batch)
     if keys is not None and tuple in map(type, keys):
-        return shallow_copy(batch).select(*keys)
+        # tensordict would take a leaf of a group in place of the group, if both are named.
+        paths = dict.fromkeys(key if isinstance(key, tuple) else (key,) for key in keys)
+        tops = [path for path in paths if not any(path[:n] in paths for n in range(1, len(path)))]
+        return shallow_copy(batch).select(*tops)
     columns: Any = dict(found) if keys is None else {key: found[key] for key in keys}  # type: ignore[index]
     if not are_dense(columns):
         columns = {k: c if isinstance(c, Tensor) else shallow_copy(c) for k, c in columns.items()}

@@ -19,7 +19,7 @@ from dataproto.columns import Key, Rows, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError, RowIndexError
 from dataproto.item import DataProtoItem
-from dataproto.meta import AUTO_PADDING_KEY, adopt_metrics, copy_meta, join_meta
+from dataproto.meta import AUTO_PADDING_KEY, copy_meta, join_meta, update_meta
 from dataproto.metrics.record import Metrics, MetricsLike
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
@@ -56,8 +56,6 @@ class DataProto:
     ) -> None:
         self.batch = as_batch(batch)
         self.non_tensor_batch = _as_dict("non_tensor_batch", non_tensor_batch)
-        if isinstance(meta_info, dict):  # It may be another batch's, whose metrics are these too.
-            adopt_metrics(meta_info)
         self.meta_info = copy_meta(_as_dict("meta_info", meta_info))
         self._metrics = Metrics(metrics)
         self._row_mask = None
@@ -140,7 +138,7 @@ class DataProto:
         """Join batches by row. Columns named in `pad_values` are right-padded to the widest."""
         if isinstance(data, DataProto) or not isinstance(data, Iterable):
             raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
-        return cls._concat(dict(enumerate(data)), joining.How(pad_values or {}))
+        return cls._concat(dict(enumerate(data)), joining.How(_as_dict("pad_values", pad_values)))
 
     @classmethod
     def load_from_disk(cls, filepath: str | os.PathLike[str], allow_pickle: bool = False) -> Self:
@@ -349,15 +347,17 @@ class DataProto:
             batch = columns.assemble(tensors, other.batch.batch_size, device)
         elif other.non_tensor_batch and not tensors:
             batch = None
-        row_mask = self._row_mask if self._has_columns() else None
-        if other._row_mask is not None and other._has_columns():
+        # A batch whose columns were all popped still knows which of its rows are filler.
+        length = theirs if other._has_columns() else ours
+        row_mask = self._row_mask if ours == length else None
+        if other._row_mask is not None and theirs == length:
             row_mask = other._row_mask if row_mask is None else row_mask & other._row_mask
         arrays = joining.union_tables(self.non_tensor_batch, other.non_tensor_batch)
         meta_info = join_meta({0: self.meta_info, 1: other.meta_info}, "union")
         self._metrics.merge(other._metrics)  # The last step that can fail, and it fails whole.
         self.batch, self._row_mask = batch, row_mask
         self.non_tensor_batch.update(arrays)
-        self.meta_info.update(meta_info)
+        update_meta(self.meta_info, meta_info)
         return self
 
     def to(self, device: torch.device | str | int) -> Self:
@@ -462,8 +462,8 @@ class DataProto:
             if not isinstance(part, DataProto):
                 raise DataProtoError(f"Cannot concat: part {number} is a {type(part).__name__}.")
             metrics.merge(part._metrics)
-        meta_info = join_meta({n: part.meta_info for n, part in parts.items()}, "concat")
         length = {number: part._length() for number, part in parts.items()}
+        meta_info = join_meta({n: part.meta_info for n, part in parts.items()}, "concat")
         full = {number: part for number, part in parts.items() if part._has_columns()}
         if not full:
             batch = columns.assemble({}, (sum(length.values()),)) if any(length.values()) else None
@@ -586,7 +586,7 @@ class DataProto:
         self._row_mask = source._row_mask
 
 
-def _as_dict(field: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+def _as_dict(field: str, given: Mapping[Any, Any] | None) -> dict[Any, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise DataProtoError(f"{field} must be a dict, not a {type(given).__name__}.")
     return {} if given is None else dict(given)

@@ -18,7 +18,7 @@ _MAX_NAMES = 30
 
 
 def table(data: DataProto) -> str:
-    named = [*columns.leaves(data.batch), *data.non_tensor_batch.items()]
+    named = [*columns.leaves(data.batch), *(data.non_tensor_batch or {}).items()]
     rows = [(_name(key), *_describe(column)) for key, column in named[:_MAX_NAMES]]
     widths = [max(map(len, cells)) for cells in zip(*rows)]
     size = human_size(sum(_nbytes(column) for _, column in named))
@@ -26,7 +26,7 @@ def table(data: DataProto) -> str:
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if len(named) > _MAX_NAMES:
         lines.append(f"  and {len(named) - _MAX_NAMES} more columns")
-    for field, keys in (("meta_info", list(data.meta_info)), ("metrics", list(data.metrics))):
+    for field, keys in (("meta_info", list(data.meta_info or ())), ("metrics", list(data.metrics))):
         if keys:
             more = f", and {len(keys) - _MAX_NAMES} more" if len(keys) > _MAX_NAMES else ""
             lines.append(f"  {field}: {', '.join(map(str, keys[:_MAX_NAMES]))}{more}")

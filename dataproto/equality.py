@@ -1,5 +1,6 @@
 """Equality by value, for anything that a batch can hold. NaN equals NaN."""
 
+import json
 import numbers
 import types
 from collections.abc import Mapping
@@ -80,6 +81,8 @@ def _tensors(a: Tensor, b: Tensor) -> bool:
         return False
     if a.layout != torch.strided or b.layout != torch.strided or a.device != b.device:
         a, b = a.to_dense(), b.to_dense().to(a.device)
+    if a.element_size() == 1 and a.is_floating_point():  # torch cannot compare float8.
+        a, b = a.float(), b.float()
     if a.nbytes > 100_000 and a.nbytes % 8 == 0 and a.is_cpu:  # NumPy is faster on these.
         words = [wire.tensor_bytes(tensor).view(np.int64) for tensor in (a, b)]
         if (words[0] == words[1]).all():
@@ -119,7 +122,18 @@ def _state(value: Any) -> list[Any]:
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
     if isinstance(value, str | bytes):
         raise TypeError("== has the last word on text")
+    if any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__):
+        return _tokenizer_state(value)
     reduced = value.__reduce_ex__(4)
     if isinstance(reduced, str):
         raise TypeError("a global is equal only to itself")
     return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _tokenizer_state(tokenizer: Any) -> list[Any]:
+    """A Hugging Face tokenizer's, without what merely calling it leaves behind."""
+    state: dict[str, Any] = dict(tokenizer.__reduce_ex__(4)[2], deprecation_warnings=None)
+    if tokenizer.is_fast:
+        backend = json.loads(state.pop("_tokenizer").to_str())
+        state["_tokenizer"] = json.dumps(backend | {"padding": None, "truncation": None})
+    return [state]

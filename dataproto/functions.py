@@ -18,12 +18,12 @@ from dataproto.validation import whole_number
 
 def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataProto, int]:
     """A new batch with filler rows, cycling from row 0, up to a multiple; and their number."""
-    pad_size = -len(data) % whole_number("size_divisor", size_divisor, 1)
+    pad_size = -len(_batch(data)) % whole_number("size_divisor", size_divisor, 1)
     return data._with_filler(np.arange(pad_size)) if pad_size else data.select(), pad_size
 
 
 def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
-    if whole_number("pad_size", pad_size, 0) > len(data):
+    if whole_number("pad_size", pad_size, 0) > len(_batch(data)):
         raise DataProtoError(f"Cannot take {pad_size} rows of padding off {len(data)} rows.")
     real = data._real_rows()
     if data._row_mask is None or not real[len(data) - pad_size :].any():
@@ -81,3 +81,9 @@ def union_numpy_dict(
     """Add the second's columns to the first. A shared one must be equal."""
     tensor_dict1.update(joining.union_tables(tensor_dict1, tensor_dict2))
     return tensor_dict1
+
+
+def _batch(data: Any) -> DataProto:
+    if not isinstance(data, DataProto):
+        raise DataProtoError(f"Padding is for a DataProto, not a {type(data).__name__}.")
+    return data

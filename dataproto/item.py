@@ -87,7 +87,9 @@ class DataProtoItem:
         dtype, dimensions = self._arrays.get(name, (np.dtype(object), 1))
         if dtype.kind == "O" and dimensions == 1:
             return columns.object_column([value])
-        return np.asarray(value)[np.newaxis]
+        if isinstance(value, np.ma.MaskedArray):
+            return np.ma.array(value, dtype)[np.newaxis]
+        return np.asarray(value, dtype if dtype.kind == "T" else None)[np.newaxis]
 
 
 def _rebuild(batch: wire.Encoded | None, state: dict[str, Any]) -> DataProtoItem:

@@ -51,3 +51,10 @@ def join_meta(parts: Mapping[int, dict[str, Any]], verb: str) -> dict[str, Any]:
                     "per-row values in a column."
                 )
     return joined
+
+
+def update_meta(meta_info: dict[str, Any], joined: dict[str, Any]) -> None:
+    """Put in what `join_meta` made of it. Its metrics stay one object, which users may hold."""
+    if isinstance(metrics := meta_info.get(METRICS_KEY), Metrics):
+        joined[METRICS_KEY] = metrics.merge(joined[METRICS_KEY])
+    meta_info.update(joined)

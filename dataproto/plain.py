@@ -55,8 +55,10 @@ class Writer:
         def each(items: Any) -> list[Any]:
             return [self.node(item, depth + 1) for item in items]
 
-        if kind in (list, Series):
+        if kind is list:
             return each(value)
+        if kind is Series:
+            return {"series": self.node(value._snapshot)}
         if kind in _COLLECTIONS.values():
             return {kind.__name__: each(value)}
         if kind in _BYTES.values():
@@ -136,6 +138,9 @@ class Reader:
                 return complex(real, imaginary)
             case "metrics", series:
                 return _metrics(series)
+            case "series", metrics:
+                (only,) = self.value(metrics).values()
+                return only
             case "tensordict", [size, below]:
                 children = {key: self.value(child) for key, child in below.items()}
                 jagged.share_offsets(children)

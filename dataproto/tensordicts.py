@@ -42,7 +42,7 @@ def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
         raise DataProtoError(f"Expected a TensorDict, not a {type(source).__name__}.")
     tensors, arrays, meta_info = {}, {}, {}
     for name, value in columns.children(source).items():
-        if isinstance(value, NonTensorStack) and isinstance(value.tolist()[0], _Boxed):
+        if isinstance(value, NonTensorStack) and _Boxed in map(type, value.tolist()[:1]):
             # TensorDicts with different metrics were concatenated.
             meta_info[name] = Metrics([boxed.metrics for boxed in value.tolist()])
         elif isinstance(value, NonTensorStack):

@@ -77,7 +77,10 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
 
 def key_list(keys: Any) -> list[Any]:
     """A name, or several, as a list."""
-    return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    try:
+        return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    except TypeError:
+        raise DataProtoError(f"Expected a name or a list of names, not {keys!r}.") from None
 
 
 def missing(field: str, key: Any, present: Any) -> MissingKeyError:

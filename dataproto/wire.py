@@ -7,7 +7,7 @@ copied unless the reader asks to borrow it. Tensors arrive on the CPU, without t
 
 import copy
 import pickle
-from collections import OrderedDict, UserDict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
@@ -21,6 +21,7 @@ from dataproto import columns, jagged
 Encoded = tuple[Any, ...]  # a tag, then what that sort of column needs
 
 ATOMS = {str, bytes, int, float, bool, type(None)}
+_LOOKED_INTO = {Tensor, list, tuple, dict, OrderedDict, defaultdict}
 _NUMPY_DTYPES = {
     name: np.dtype(name)
     for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
@@ -113,7 +114,7 @@ def reduce_tensor(tensor: Tensor, protocol: int = 5) -> tuple[Any, ...]:
 def compact(value: Any, done: dict[int, Any] | None = None) -> Any:
     """`value`, with each tensor in its lists, tuples and dicts set to pickle by `reduce_tensor`."""
     kind = type(value)
-    if kind not in (Tensor, list, tuple, dict, OrderedDict) and not isinstance(value, UserDict):
+    if kind not in _LOOKED_INTO and not isinstance(value, UserDict):
         return value
     if kind is not Tensor and set(map(type, _items(value))) <= ATOMS:
         return value

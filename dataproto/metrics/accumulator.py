@@ -17,6 +17,7 @@ from dataproto.metrics.device import OnDevice
 from dataproto.metrics.measure import Measurement, check_weight, operand
 from dataproto.metrics.record import MetricsLike, as_metrics
 from dataproto.metrics.stats import Stats
+from dataproto.validation import key_list
 
 _Part = tuple[Measurement, float]  # with the weight that it has if it is a single number
 _Interval = dict[str, tuple[str | None, Stats]]  # each key's declared kind and pooled stats
@@ -37,7 +38,7 @@ class MetricAccumulator:
     """
 
     def __init__(self, counters: Iterable[str] = (), skip_nan: bool = False) -> None:
-        self._counters = (counters,) if isinstance(counters, str) else tuple(counters)
+        self._counters = tuple(key_list(counters))
         self._skip_nan = skip_nan
         self._totals: dict[str, float] = {}  # up to the last flush over a process group
         self._own_totals: dict[str, float] = {}  # since then
@@ -100,10 +101,12 @@ class MetricAccumulator:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        loaded = MetricAccumulator(self._counters, self._skip_nan)
+        """Keys that were counters stay so, or their totals would go on as means."""
         try:
             if state["version"] != _STATE_VERSION:
                 raise ValueError(f"its version is {state['version']}, not {_STATE_VERSION}")
+            counters = dict.fromkeys([*self._counters, *state["own_totals"]])
+            loaded = MetricAccumulator(counters, self._skip_nan)
             for key, (declared, pooled) in state["interval"].items():
                 loaded._declared[key] = kinds.agree(key, loaded._declared.get(key), declared)
                 loaded._parts[key] = [(Stats(*pooled), 1.0)]

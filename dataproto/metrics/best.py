@@ -1,6 +1,7 @@
 """`BestTracker`: the best step so far, and when to stop."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,10 +21,9 @@ class BestTracker:
     ) -> None:
         if mode not in ("min", "max"):
             raise DataProtoError(f"mode must be 'min' or 'max', not {mode!r}.")
-        if (patience is not None and patience < 0) or not min_delta >= 0:
-            raise DataProtoError(
-                f"patience and min_delta cannot be negative; they are {patience} and {min_delta}."
-            )
+        for name, value in (("patience", patience or 0), ("min_delta", min_delta)):
+            if not (isinstance(value, numbers.Real) and value >= 0):
+                raise DataProtoError(f"{name} must be a number, and not negative; it is {value!r}.")
         self.key, self.mode, self.patience, self.min_delta = key, mode, patience, min_delta
         self.best: float | None = None
         self._since_best = 0
@@ -60,9 +60,9 @@ class BestTracker:
         return {"key": self.key, "mode": self.mode, "best": self.best, "since": self._since_best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        ours = self.state_dict()
-        if state.keys() != ours.keys() or (state["key"], state["mode"]) != (self.key, self.mode):
+        fits = isinstance(state, Mapping) and state.keys() == self.state_dict().keys()
+        if not fits or (state["key"], state["mode"]) != (self.key, self.mode):
             raise DataProtoError(
-                f"{dict(state)} is not the state of a BestTracker({self.key!r}, {self.mode!r})."
+                f"{state!r} is not the state of a BestTracker({self.key!r}, {self.mode!r})."
             )
         self.best, self._since_best = state["best"], state["since"]

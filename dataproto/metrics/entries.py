@@ -96,6 +96,11 @@ def stats_of(key: str, measured: Measurement, weight: float) -> Stats:
     return value if isinstance(value, Stats) else stats.of_number(value, weight)
 
 
+def without_nans(key: str, entries: Iterable[Entry]) -> list[Entry]:
+    """The same entries, with their NaN elements skipped."""
+    return [(id_, stats_of(key, m, w).without_nans(), 1.0, rank) for id_, m, w, rank in entries]
+
+
 def pooled(key: str, entries: Iterable[Entry], skip_nan: bool) -> Stats:
     result = stats.pool([stats_of(key, measured, weight) for _, measured, weight, _ in entries])
     return result.without_nans() if skip_nan else result

@@ -74,6 +74,18 @@ def operand(key: str, role: str, given: Any) -> Operand:
     return array if array.ndim else float(array)
 
 
+def check_summable(key: str, value: Any, mask: Any) -> None:
+    """One number under a mask counts once for each element kept, which would multiply a total."""
+    is_number = isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
+    if is_number and not (type(value) in (int, float) and value == 1):
+        masks = mask if isinstance(mask, tuple) else [mask]
+        if any(_shape(operand(key, "mask", each)) for each in masks if each is not None):
+            raise DataProtoError(
+                f"Metric {key!r} sums one number, but its mask has many. Give the elements and "
+                "not their total, or 1 to count what the mask keeps."
+            )
+
+
 def check_weight(key: str, weight: float) -> None:
     if not 0 <= weight < math.inf:
         raise DataProtoError(

@@ -14,7 +14,7 @@ from dataproto.errors import DataProtoError, MissingKeyError
 from dataproto.metrics import entries, kinds
 from dataproto.metrics.device import OnDevice
 from dataproto.metrics.entries import Entry, Layer, Table, writer
-from dataproto.metrics.measure import measure, operand
+from dataproto.metrics.measure import check_summable, measure, operand
 from dataproto.metrics.series import Series
 
 MetricsLike = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -75,9 +75,15 @@ class Metrics(MutableMapping[str, list[float]]):
             reduce = _declaration(key, reduce, weighted=weight is not None)
         if value is None:
             return
-        if type(value) is Series and weight is None and mask is None and not skip_nan:
-            self.merge(Metrics._of({key: reduce}, {}).merge({key: value}))
+        if type(value) is Series and weight is None and mask is None:
+            given = Metrics._of({key: reduce}, {}).merge({key: value})
+            if skip_nan:
+                kept = entries.without_nans(key, given._read(key))
+                given = Metrics._of(given._declared, {key: kept})
+            self.merge(given)
             return
+        if mask is not None and (reduce or self._declared.get(key)) == "sum":
+            check_summable(key, value, mask)
         plain = type(value) is float or type(value) is int
         if plain and mask is None and not skip_nan and _is_plain_weight(weight):
             measured, weight = float(value), 1.0 if weight is None else float(weight)
@@ -120,8 +126,7 @@ class Metrics(MutableMapping[str, list[float]]):
     def copy(self) -> Metrics:
         clone = Metrics()
         if self._declared:
-            if len(self._frozen()) > _MAX_LAYERS:
-                self._layers = {Layer(self._table()): None}
+            self._compact()
             clone._declared, clone._layers = self._declared.copy(), self._layers.copy()
             clone._on_device = self._on_device
         return clone
@@ -214,6 +219,10 @@ class Metrics(MutableMapping[str, list[float]]):
             self._layers[Layer(self._recent)] = None
             self._recent = {}
         return self._layers
+
+    def _compact(self) -> None:
+        if len(self._frozen()) > _MAX_LAYERS:
+            self._layers = {Layer(self._table()): None}
 
     def _table(self) -> Table:
         return entries.flatten([layer.table for layer in self._frozen()])

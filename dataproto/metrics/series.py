@@ -22,12 +22,14 @@ class Series(list[float]):
         self.extend([value])
 
     def extend(self, values: Iterable[Any]) -> None:
+        if not isinstance(values, Iterable):
+            raise DataProtoError(f"Metric {self._key!r} is a list. To add one number, use add().")
         added = type(self._snapshot)()
         added._declare(self._key, self._snapshot._declared[self._key])
         added._record(self._key, values if isinstance(values, list) else list(values))
         if self._owner is not None and self._is_part_of(self._owner):
-            self._owner.merge(added)
-        self._snapshot.merge(added)
+            self._owner.merge(added)._compact()
+        self._snapshot.merge(added)._compact()
         super().__setitem__(slice(None), self._snapshot._numbers(self._key))
 
     def copy(self) -> Series:

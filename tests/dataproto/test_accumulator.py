@@ -138,3 +138,12 @@ def test_tracker_ignores_nan_and_small_gains_and_resumes():
     assert (resumed.update({"r": 1.5}), resumed.should_stop) == (False, True)
     with pytest.raises(DataProtoError, match="'r'"):
         tracker.update({"other": 1})
+
+
+def test_a_loaded_counter_stays_a_counter():
+    saved, loaded = MetricAccumulator(["tokens"]), MetricAccumulator()
+    saved.add({"tokens": 7})
+    saved.flush()
+    loaded.load_state_dict(saved.state_dict())
+    loaded.add({"tokens": [10, 20]})
+    assert loaded.flush()["tokens/total"] == 37

@@ -362,9 +362,61 @@ print(before == settings(), "ray" in sys.modules)
 
 
 def test_verl_style_metrics_passed_on_to_a_new_batch_count_once():
-    data = make(range(2))
-    data.meta_info["metrics"] = {"tokens": 100}
+    data = make(range(2), meta_info={"metrics": {"tokens": 100}})
     assert data.union(DataProto(meta_info=data.meta_info)).meta_info["metrics"] == {"tokens": [100]}
+
+
+def test_a_constructor_leaves_its_meta_info_alone():
+    given, parts = {"metrics": {}}, []
+    for tokens in (5, 7):
+        given["metrics"]["tokens"] = tokens
+        parts.append(make([tokens], meta_info=given))
+    assert given == {"metrics": {"tokens": 7}}
+    assert DataProto.concat(parts).meta_info["metrics"] == {"tokens": [5, 7]}
+
+
+def test_verl_style_metrics_stay_one_object_through_a_union():
+    data = DataProto(meta_info={"metrics": {"a": 1}})
+    held = data.meta_info["metrics"]
+    data.union(DataProto(meta_info={"metrics": {"a": 2}}))
+    held["late"] = 3
+    assert data.meta_info["metrics"] == held == {"a": [1, 2], "late": [3]}
+
+
+def test_filler_outlives_the_columns():
+    padded, _ = pad_dataproto_to_divisor(tensors(x=[1, 2, 3]), 4)
+    padded.pop(["x"])
+    assert padded.union(tensors(y=range(4))).row_mask.tolist() == [True, True, True, False]
+
+
+def test_a_group_named_beside_its_own_leaf_is_kept_whole():
+    data = DataProto({"n": {"a": torch.ones(2), "b": torch.ones(2)}})
+    assert set(data.pop(["n", ("n", "a")]).batch["n"].keys()) == {"a", "b"}
+
+
+def test_a_tokenizer_that_was_only_called_equals_its_copy(tiny_gpt2):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_gpt2, pad_token="<end>")
+    data = DataProto(meta_info={"tokenizer": tokenizer})
+    returned = pickle.loads(pickle.dumps(data))
+    returned.meta_info["tokenizer"](["a day", "a"], padding=True, truncation=True, max_length=4)
+    assert returned.equals(data)
+    returned.meta_info["tokenizer"].add_tokens(["night"])
+    assert not returned.equals(data)
+
+
+def test_unusual_columns_survive_comparison_and_collation():
+    arrays = {
+        "masked": np.ma.array([1, 2], mask=[False, True]),
+        "text": np.array(["a", "bc"], np.dtypes.StringDType()),
+    }
+    data = DataProto({"x": torch.tensor([1, torch.nan]).to(torch.float8_e4m3fn)}, arrays)
+    collated = collate_fn(data)
+    assert data.select(["x"], []).equals(collated.select(["x"], []))
+    for name, array in collated.non_tensor_batch.items():
+        assert (array.dtype, array.tolist()) == (arrays[name].dtype, arrays[name].tolist())
+    assert len(DataProto.from_tensordict(data.select([], ["text"]).to_tensordict()[:0])) == 0
 
 
 def test_unpadding_finds_the_filler_after_a_reorder_or_a_tensordict():

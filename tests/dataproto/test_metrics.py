@@ -258,3 +258,24 @@ def test_infinities_that_cancel_show_as_nan():
     interval.add({"x": [math.inf, -math.inf]}, weight=1)
     interval.add(recorded("std", [math.inf] * 2, reduce="std").merge({"x": 1}), weight=1)
     assert [math.isnan(value) for value in interval.flush().values()] == [True, True]
+
+
+def test_a_list_keeps_its_kind_and_weights_with_skip_nan_and_in_a_file(tmp_path):
+    source, copied = Metrics({"n": [3, 4, math.nan]}), Metrics()
+    source.add("n", 0, reduce="sum")
+    source.add("loss", 1, weight=9)
+    source.add("loss", 11, weight=1)
+    DataProto(meta_info={"saved": dict(source)}).save_to_disk(tmp_path / "batch")
+    saved = DataProto.load_from_disk(tmp_path / "batch").meta_info["saved"]
+    for key, values in [*source.items(), *saved.items()]:
+        copied.add(key, values, skip_nan=True)
+    assert reduce_metrics(copied) == {"n": 7, "loss": 2}
+
+
+def test_a_total_under_a_mask_is_refused():
+    metrics, mask = Metrics(), torch.tensor([True, True, False])
+    with pytest.raises(DataProtoError, match="sums one number"):
+        metrics.add("tokens", torch.tensor(32), mask=mask, reduce="sum")
+    metrics.add("loss", 1.0, mask=mask)
+    metrics.add("loss", 4.0)
+    assert reduce_metrics(metrics) == {"loss": 2}
