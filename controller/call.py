@@ -20,7 +20,7 @@ from controller.future import DataProtoFuture, Job, Outcome, wait
 from controller.messages import Place
 from controller.outbox import ByRank, Kept, Outbox
 from controller.packet import unpack
-from controller.sources import Source, common_length, is_batch
+from controller.sources import Source, check_splittable, common_length, is_batch
 from controller.worker import Worker
 from dataproto import DataProto, DataProtoError
 from dataproto.columns import Key
@@ -83,7 +83,7 @@ class Call:
                 self._resolve_futures()
                 self._prepare(lazy)
             self._crew.await_turn(self._turn, self._method)
-            self._flight = self._crew.launch(self._method, self._messages or {})
+            self._flight = self._crew.launch(self._method, self._messages or {}, self._inputs)
         finally:
             self._crew.end_turn(self._turn)
             self._messages = None
@@ -114,7 +114,8 @@ class Call:
     def _resolve_futures(self) -> None:
         while self._futures and wait(self._futures, POLL_SECONDS):
             self._crew.check(self._method)
-        self._arguments = {p: self._resolved(v) for p, v in self._arguments.items()}
+        with self._crew.ahead_of(self._turn):  # A future's collect_fn may call this group.
+            self._arguments = {p: self._resolved(v) for p, v in self._arguments.items()}
 
     def _resolved(self, value: Any, is_item: bool = False) -> Any:
         if isinstance(value, DataProtoFuture):
@@ -129,6 +130,8 @@ class Call:
         options, crew = self._options, self._crew
         arguments = _with_sources(self._arguments)
         sources = [value for value in arguments.values() if isinstance(value, Source)]
+        if options.send is Send.ROWS:
+            check_splittable(self._method, arguments.values())
         split = self._plan(sources) if options.send in (Send.ROWS, Send.CUSTOM) else None
         if options.send in (Send.ITEMS, Send.ITEMS_OR_SAME):
             arguments = self._by_rank(arguments)
@@ -246,13 +249,8 @@ class Call:
     def _land(self) -> Answers:
         flight = self._flight
         assert flight is not None
-        try:
-            self._crew.land(flight)
-        finally:
-            if any(failure.wrote_to_store for failure in flight.failures.values()):
-                for pieces in self._inputs:
-                    pieces.spoiled_by = self._method
-        while self._inputs:
+        self._crew.land(flight)
+        while self._inputs:  # The future of this call must not keep them alive.
             self._inputs.pop().check()
         return Answers(self._crew.backend, flight, self._heads, self._split)
 
@@ -278,7 +276,7 @@ class Call:
                 job.flight = self._flight
             job.set_result(self._outcome(self._land()))
         except Exception as error:
-            job.set_exception(error)
+            job.fail(error)
 
 
 def _with_sources(arguments: Arguments) -> Arguments:

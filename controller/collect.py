@@ -38,7 +38,10 @@ class Answers:
         return all(reply.head is not None for reply in self._replies.values())
 
     def each(self) -> list[Any]:
-        """Every result by itself."""
+        """Every result by itself. Balanced rows are as if they had been dealt in order."""
+        if self._plan and self._plan.order is not None and (ranks := self._with_columns()):
+            parts = self._rows(ranks).chunk(len(ranks))
+            return [self._finished(part, [rank]) for part, rank in zip(parts, ranks)]
         results = []
         for rank, body in zip(self.ranks, self._backend.get(list(self._bodies.values()))):
             reply = self._replies[rank]
@@ -61,14 +64,8 @@ class Answers:
         """The results as one batch, or None if there are none."""
         if not self._can_join():
             return None
-        ranks = self._with_columns() or self.ranks
-        strip = self._keeps_rows and bool(self._with_columns())
-        parts = {r: (n, self._real_rows(r) if strip else None) for n, r in enumerate(ranks)}
-        order = self._plan.order if self._plan and strip else None
-        bodies = self._backend.get([self._bodies[rank] for rank in ranks])
+        batch = self._rows(self._with_columns() or self.ranks)
         with self._collecting():
-            batch = read_rows([Read(parts, order)], bodies)
-            set_row_mask(batch, self._row_mask(ranks, order))
             return self._finished(batch, self.ranks)
 
     def stored(self) -> Source | None:
@@ -93,6 +90,17 @@ class Answers:
         pieces = Pieces(self._backend, handles, lengths, np.cumsum([0, *sizes]), order)
         stored, mask = {pieces: Keys.of(outline)}, self._row_mask(ranks, order)
         return Source(outline.union(head), sum(sizes), (), stored, packed_meta, is_bare, mask)
+
+    def _rows(self, ranks: Sequence[int]) -> DataProto:
+        """The ranks' rows as one batch, without filler and in the order of the input."""
+        strip = self._keeps_rows and self._replies[ranks[0]].has_columns
+        parts = {r: (n, self._real_rows(r) if strip else None) for n, r in enumerate(ranks)}
+        order = self._plan.order if self._plan and strip else None
+        bodies = self._backend.get([self._bodies[rank] for rank in ranks])
+        with self._collecting():
+            batch = read_rows([Read(parts, order)], bodies)
+        set_row_mask(batch, self._row_mask(ranks, order))
+        return batch
 
     @contextmanager
     def _collecting(self) -> Iterator[None]:
@@ -127,7 +135,8 @@ class Answers:
             if reply.head is None:
                 raise ResultError(
                     f"{self._method} returned a {reply.type_name} on rank {rank}, but its results "
-                    "are concatenated. Return a DataProto, or use Dispatch.DP_COMPUTE_METRIC.",
+                    "are concatenated. Return a DataProto (for numbers alone, DataProto(metrics="
+                    "...)), or a TensorDict with one batch dimension.",
                     [rank],
                     self._method,
                 )
@@ -148,8 +157,8 @@ class Answers:
         if returned != columns.count(shard.rows):
             raise ResultError(
                 f"{self._method} got {columns.count(shard.rows)} rows on rank {rank} and returned "
-                f"{returned}. With pad or balance it must return its shard's rows in the order "
-                "received, or only metrics. To filter rows, drop those options.",
+                f"{returned}. With pad, balance or a batch's auto_padding it must return its "
+                "shard's rows in the order received, or only metrics. To filter rows, drop those.",
                 [rank],
                 self._method,
             )

@@ -20,6 +20,7 @@ from controller.errors import (
 )
 from controller.messages import Failure, Reply, Role
 from controller.packet import pack, unpack
+from controller.sources import Pieces
 from dataproto import DataProtoError
 
 POLL_SECONDS = 0.05
@@ -38,6 +39,8 @@ class Flight:
         self.running = dict(tickets)
         self.replies: dict[int, Reply] = {}
         self.failures: dict[int, Failure] = {}
+        self.inputs: Sequence[Pieces] = ()  # the stored rows that it reads
+        self.abandoned_at = 0.0
 
 
 class Crew:
@@ -73,6 +76,10 @@ class Crew:
             self._stopped = reason
             self.backend.stop()
 
+    @property
+    def is_usable(self) -> bool:
+        return self._stopped is None and self._fault is None
+
     def check(self, method: str) -> None:
         """Raise if no call can succeed."""
         if self._stopped is not None:
@@ -96,11 +103,15 @@ class Crew:
     @contextlib.contextmanager
     def ahead_of(self, turn: object) -> Iterator[None]:
         """Calls that this thread makes in the block come just before `turn`, not after it."""
-        self._ahead_of[threading.get_ident()] = turn
+        thread = threading.get_ident()
+        outer, self._ahead_of[thread] = self._ahead_of.get(thread), turn
         try:
             yield
         finally:
-            self._ahead_of.pop(threading.get_ident(), None)
+            if outer is None:
+                del self._ahead_of[thread]
+            else:
+                self._ahead_of[thread] = outer
 
     def is_next(self, turn: object) -> bool:
         with self._changed:
@@ -120,12 +131,15 @@ class Crew:
                 self._turns.remove(turn)
             self._changed.notify_all()
 
-    def launch(self, method: str, messages: Mapping[int, Sequence[Handle]]) -> Flight:
+    def launch(
+        self, method: str, messages: Mapping[int, Sequence[Handle]], inputs: Sequence[Pieces] = ()
+    ) -> Flight:
         """Send a call. The caller holds the turn."""
         with self._changed:
             number = next(self._numbers)
             oldest = min((*itertools.islice(self._flights, 1), *self._abandoned), default=number)
             flight = self._flights[number] = Flight(method, number, {})
+            flight.inputs = inputs
         try:
             for rank, message in messages.items():
                 ticket = self.backend.send(rank, number, oldest, message)
@@ -145,7 +159,7 @@ class Crew:
     def stop_watching(self, flight: Flight) -> None:
         with self._changed:
             if self._flights.pop(flight.number, None) and flight.running:
-                self._abandoned[flight.number] = flight
+                self._abandoned[flight.number], flight.abandoned_at = flight, time.monotonic()
 
     def _watch(self, flight: Flight, limit: float | None, spent: float = 0.0) -> None:
         began = time.monotonic() - spent
@@ -154,15 +168,24 @@ class Crew:
             self._poll(flight, POLL_SECONDS)
             if limit is None or not flight.running or flight.failures:
                 continue
-            with self._changed:
-                if next(iter(self._flights), flight.number) < flight.number:
-                    began = time.monotonic()  # Time spent queued is the earlier call's.
+            if self._is_queued(flight, limit):
+                began = time.monotonic()  # Time spent queued is the earlier call's.
             if time.monotonic() - began > limit:
                 self.check(flight.method)
                 raise self._broken(timed_out(flight, limit, "restart() frees them."))
         if flight.failures:
             self._poll(flight, _GRACE_SECONDS)
             raise self._error(flight)
+
+    def _is_queued(self, flight: Flight, limit: float) -> bool:
+        """Whether an earlier call still runs. One that has failed is allowed `limit` to end."""
+        with self._changed:
+            if next(iter(self._flights), flight.number) < flight.number:
+                return True
+            failed = [each for number, each in self._abandoned.items() if number < flight.number]
+        for each in failed:
+            self._poll(each, 0)
+        return any(e.running and time.monotonic() - e.abandoned_at < limit for e in failed)
 
     def _poll(self, flight: Flight, seconds: float) -> None:
         heads = self.backend.wait(flight.running, seconds) if flight.running else {}
@@ -171,6 +194,8 @@ class Crew:
             answer = head if isinstance(head, Failure) else unpack(head)
             if isinstance(answer, Failure):
                 flight.failures[rank] = answer
+                for pieces in flight.inputs if answer.wrote_to_store else ():
+                    pieces.spoiled_by = flight.method
             else:
                 flight.replies[rank] = answer
 

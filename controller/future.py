@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import logging
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -17,6 +18,8 @@ from dataproto.validation import key_list
 
 Outcome = Source | Value
 
+_log = logging.getLogger("controller")
+
 
 class Job(concurrent.futures.Future[Outcome]):
     """One submitted call."""
@@ -25,6 +28,20 @@ class Job(concurrent.futures.Future[Outcome]):
         super().__init__()
         self.method, self.crew = method, crew
         self.flight: Flight | None = None
+        self._unread_failure: str | None = None
+
+    def fail(self, error: Exception) -> None:
+        if self.crew.is_usable:  # Otherwise the group's next call tells what happened.
+            self._unread_failure = str(error).partition("\n")[0]
+        self.set_exception(error)
+
+    def result(self, timeout: float | None = None) -> Outcome:
+        self._unread_failure = None
+        return super().result(timeout)
+
+    def __del__(self) -> None:
+        if self._unread_failure is not None:
+            _log.warning("Nobody read the future of %s: %s", self.method, self._unread_failure)
 
 
 class DataProtoFuture:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from controller import heads
 from controller.messages import Assignment, Failure, Place, Reply, Request, Role
-from controller.packet import Packed, pack, unpack
+from controller.packet import Packed, detached, pack, unpack
 from controller.pieces import pack_rows, read_rows, row_mask_of, set_row_mask, unshare_objects
 from controller.sources import is_batch
 from controller.worker import Worker
@@ -57,7 +57,9 @@ class Host:
         call = _Call()
         try:
             result = self._begin(call, oldest_open, message)
-            return call.answer(await result if inspect.isawaitable(result) else result)
+            body, head = call.answer(await result if inspect.isawaitable(result) else result)
+            # The next call may change the worker's memory before Ray has stored this answer.
+            return detached(body), head
         except Exception as error:
             self._last_failed = number
             return _failed(error, wrote=bool(call.written()))

@@ -4,12 +4,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from controller.backend import Handle, Placement, Ticket
 from controller.host import Answer, Host
 from controller.messages import Failure, Role
 from controller.packet import Packed, Packet
+from controller.process_state import ProcessState
 from controller.worker import acting_as
 
 _one_at_a_time = threading.RLock()  # The acting rank is the whole process's.
@@ -24,6 +23,7 @@ class LocalBackend:
 
     def __init__(self, placement: Placement) -> None:
         self._hosts = [Host() for _ in range(placement.size)]
+        self._states = [ProcessState() for _ in self._hosts]
 
     @property
     def workers(self) -> list[Any]:
@@ -58,12 +58,5 @@ class LocalBackend:
             host.close()
 
     def _run(self, rank: int, action: Callable[..., Answer], *args: Any) -> Ticket:
-        # A worker on Ray would not inherit the caller's no_grad or autocast.
-        with (
-            _one_at_a_time,
-            acting_as(rank, len(self._hosts)),
-            torch.inference_mode(False),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda", enabled=False),
-        ):
+        with _one_at_a_time, acting_as(rank, len(self._hosts)), self._states[rank].entered():
             return Ticket(*map(self.put, action(*args)))

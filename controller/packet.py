@@ -56,6 +56,13 @@ def unpack(packed: Packed, borrow: bool = False) -> Any:
     return unpickler.load()
 
 
+def detached(packed: Packed) -> Packed:
+    """The same, sharing no memory with the value that it was made of."""
+    if isinstance(packed, bytes):
+        return packed
+    return Packet(packed.data, [*map(wire.private_copy, packed.buffers)], packed.handles)
+
+
 def same_bytes(a: Packed, b: Packed) -> bool:
     """For packets that are self-contained."""
     if isinstance(a, Packet) and isinstance(b, Packet):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -217,6 +217,18 @@ def is_batch(value: object) -> bool:
     return isinstance(value, DataProto) or (
         isinstance(value, TensorDictBase) and value.batch_dims == 1
     )
+
+
+def check_splittable(method: str, arguments: Collection[object]) -> None:
+    """Refuse a `TensorDict` that is meant as a batch, but would go whole to every rank."""
+    for value in arguments:
+        if not isinstance(value, TensorDictBase):
+            continue
+        if value.batch_dims or not any(isinstance(other, Source) for other in arguments):
+            raise DataProtoError(
+                f"{method} splits its batches by row, but was given a TensorDict of batch_size "
+                f"{list(value.batch_size)}. Build it with batch_size=[number_of_rows]."
+            )
 
 
 def common_length(method: str, sources: Sequence[Source]) -> int:

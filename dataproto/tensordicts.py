@@ -31,7 +31,7 @@ def put_together(
             name, NonTensorStack(*rows) if rows else NonTensorData(_NoRows(), batch_size=[0])
         )
     for name, value in {**meta_info, **({_METRICS: _Boxed(metrics)} if metrics else {})}.items():
-        boxed = _Boxed(value) if isinstance(value, Metrics) else value
+        boxed = _Opened(value) if isinstance(value, Metrics) else value
         result.set(name, NonTensorData(boxed, batch_size=[length]))
     return result if row_mask is None or row_mask.all() else result.set(_ROW_MASK, row_mask)
 
@@ -42,7 +42,7 @@ def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
         raise DataProtoError(f"Expected a TensorDict, not a {type(source).__name__}.")
     tensors, arrays, meta_info = {}, {}, {}
     for name, value in columns.children(source).items():
-        if isinstance(value, NonTensorStack) and _Boxed in map(type, value.tolist()[:1]):
+        if isinstance(value, NonTensorStack) and any(map(_is_box, value.tolist()[:1])):
             # TensorDicts with different metrics were concatenated.
             meta_info[name] = Metrics([boxed.metrics for boxed in value.tolist()])
         elif isinstance(value, NonTensorStack):
@@ -52,7 +52,7 @@ def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
         elif isinstance(value.data, _NoRows):
             arrays[name] = columns.object_column([])
         else:
-            meta_info[name] = value.data.metrics if isinstance(value.data, _Boxed) else value.data
+            meta_info[name] = value.data.metrics if _is_box(value.data) else value.data
     row_mask = tensors.pop(_ROW_MASK).bool().cpu() if _ROW_MASK in tensors else None
     return tensors, arrays, meta_info, meta_info.pop(_METRICS, Metrics()), row_mask
 
@@ -66,3 +66,19 @@ class _Boxed:
 
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
+
+
+class _Opened(dict[str, Any]):
+    """verl's `metrics` entry, which its programs read and write as a dict of lists."""
+
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(self)
+
+    def __eq__(self, other: object) -> bool:
+        # When it concatenates, tensordict keeps one of two equal values. Two measurements stay two.
+        return self is other if isinstance(other, _Opened) else super().__eq__(other)
+
+
+def _is_box(value: Any) -> bool:
+    return isinstance(value, _Boxed | _Opened)

@@ -20,6 +20,11 @@ def _ask_for_ranks(group):
     return (group.everywhere(lambda worker: worker.rank),), {}
 
 
+def _ask_then_concat(group, results):
+    group.all_to_all(group.all_to_all(None))
+    return DataProto.concat(results)
+
+
 CUSTOM = {"dispatch_fn": _chunks, "collect_fn": lambda group, results: DataProto.concat(results)}
 MODES = {"rows": Dispatch.DP_COMPUTE_PROTO, "mesh": Dispatch.mesh("pairs"), "custom": CUSTOM}
 
@@ -59,6 +64,15 @@ class Probe(Worker):
     @register({"dispatch_fn": _ask_for_ranks, "collect_fn": lambda group, results: results})
     def asks_first(self, rank):
         return 10 + rank
+
+    @register({"dispatch_fn": _chunks, "collect_fn": _ask_then_concat})
+    def asks_last(self, function, data):
+        return function(self, data)
+
+    @register(Dispatch.DP_COMPUTE_METRIC, balance="cost")
+    def listed_balanced(self, data):
+        data.metrics.add("rank", self.rank)
+        return data
 
     def unregistered(self):
         return self.rank

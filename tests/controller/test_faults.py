@@ -73,6 +73,14 @@ def test_time_spent_queued_is_not_a_calls_own(group):
     assert naps[-1].get() == [None, None]
 
 
+def test_nor_is_time_spent_behind_a_failed_call():
+    with WorkerGroup(Probe, 2, timeout=3) as group:
+        failed = group.everywhere.submit(lambda worker: time.sleep(2.5) if worker.rank else 1 / 0)
+        assert group.everywhere.submit(lambda worker: time.sleep(1.5)).get() == [None, None]
+        with pytest.raises(WorkerError, match="ZeroDivisionError"):
+            failed.get()
+
+
 def test_an_error_while_peers_wait_in_a_collective_pairs_nothing_wrongly(group):
     def late_failure(worker):
         time.sleep(0.2)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import pickle
+import random
 import threading
 import time
 
@@ -572,3 +573,81 @@ def test_a_large_batch_with_fewer_rows_than_workers(four, name):
     data = tensors(x=torch.rand(1, 2**21), cost=[1])
     assert getattr(four, name)(checked, data).equals(data)
     assert sorted(four.everywhere(lambda worker: worker.saw))[0] == ("padded" in name)
+
+
+@pytest.mark.parametrize("batch_size", [[], [4, 3]])
+def test_a_tensordict_that_cannot_be_split_is_not_sent_whole(two, batch_size):
+    with pytest.raises(DataProtoError, match="batch_size"):
+        two.rows(echo, TensorDict({"x": torch.ones(4, 3)}, batch_size))
+
+
+def test_verl_style_metrics_in_a_tensordict_are_a_dict_that_counts_once(two):
+    def measure_one(worker, data):
+        return data.set_non_tensor("metrics", {"loss": [0.5]})
+
+    out = two.rows(measure_one, TensorDict({"x": torch.ones(4)}, [4]))
+    assert out.get_non_tensor("metrics") == {"loss": [0.5, 0.5]}
+    assert two.rows(echo, out).get_non_tensor("metrics") == {"loss": [0.5, 0.5]}
+    halves = [DataProto({"x": torch.ones(1)}, {}, {"metrics": {"n": 1}}) for _ in range(2)]
+    joined = DataProto.from_tensordict(torch.cat([half.to_tensordict() for half in halves]))
+    assert joined.meta_info["metrics"] == {"n": [1, 1]}
+
+
+def test_a_list_of_balanced_results_is_in_input_order(two):
+    data = tensors(id=range(5), cost=[9, 1, 1, 8, 1])
+    parts = two.listed_balanced(data)
+    assert [part.batch["id"].tolist() for part in parts] == [[0, 1, 2], [3, 4]]
+    assert [part.metrics for part in parts] == [{"rank": [0]}, {"rank": [1]}]
+
+
+def test_a_collect_fn_may_call_its_group_in_a_chain(two):
+    asked = two.asks_last.submit(echo, make(range(3)))
+    assert_rows(two.rows.submit(echo, asked).get(timeout=20), range(3))
+
+
+def test_a_failure_that_nobody_reads_is_logged(two, caplog):
+    gc.collect()
+    caplog.clear()
+    read, unread = (two.everywhere.submit(lambda worker: 1 / 0) for _ in range(2))
+    with pytest.raises(WorkerError):
+        read.get()
+    while not unread.done():
+        time.sleep(0.01)
+    del read, unread
+    two.all_to_all(1)
+    gc.collect()
+    assert ["ZeroDivisionError" in message for message in caplog.messages] == [True]
+
+
+def test_each_worker_has_its_own_generators_and_grad_mode(two):
+    def prepare(worker):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(worker.rank)
+        torch.set_grad_enabled(False)
+
+    def draw(worker):
+        had_grad = torch.is_grad_enabled()
+        torch.set_grad_enabled(True)
+        return random.random(), np.random.rand(), torch.rand(()).item(), had_grad
+
+    def expected(rank):
+        torchs = torch.rand((), generator=torch.Generator().manual_seed(rank)).item()
+        return random.Random(rank).random(), np.random.RandomState(rank).rand(), torchs, False
+
+    ours = torch.get_rng_state()
+    two.everywhere(prepare)
+    assert torch.is_grad_enabled() and torch.get_rng_state().equal(ours)
+    assert two.everywhere(draw) == [expected(0), expected(1)]
+
+
+def test_a_write_by_a_rank_that_outlasts_a_failure_spoils_the_future(two):
+    def write_late(worker, data):
+        time.sleep(1 * worker.rank)
+        return data.batch["x"].add_(1) if worker.rank else 1 / 0
+
+    upstream = two.rows.submit(echo, tensors(x=torch.zeros(2, 100_000)))
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        two.rows_borrowed(write_late, upstream)
+    two.all_to_all(1)
+    with pytest.raises(DataProtoError, match="wrote to them"):
+        upstream.get()

@@ -55,6 +55,12 @@ class Role(Worker):
         self.event.set()
         return self.stored
 
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def refill(self, value):
+        buffer = vars(self).setdefault("buffer", np.zeros(10**6))
+        buffer[:] = value
+        return buffer
+
     def plain(self, x):
         return self.rank + x
 
@@ -97,3 +103,8 @@ def test_async_calls_overlap_and_start_in_order(roles, backend):
     waiting = roles["actor"].store_and_wait(np.zeros(10**7))
     assert roles["actor"].release() == [10**7] * 2
     assert waiting.get() == [True, True]
+
+
+def test_a_result_is_safe_from_the_next_call_on_an_async_worker(roles):
+    futures = [roles["actor"].refill(value) for value in range(10)]
+    assert [np.unique(future.get()).tolist() for future in futures] == [[n] for n in range(10)]
