@@ -588,9 +588,6 @@ def test_verl_style_metrics_in_a_tensordict_are_a_dict_that_counts_once(two):
     out = two.rows(measure_one, TensorDict({"x": torch.ones(4)}, [4]))
     assert out.get_non_tensor("metrics") == {"loss": [0.5, 0.5]}
     assert two.rows(echo, out).get_non_tensor("metrics") == {"loss": [0.5, 0.5]}
-    halves = [DataProto({"x": torch.ones(1)}, {}, {"metrics": {"n": 1}}) for _ in range(2)]
-    joined = DataProto.from_tensordict(torch.cat([half.to_tensordict() for half in halves]))
-    assert joined.meta_info["metrics"] == {"n": [1, 1]}
 
 
 def test_a_list_of_balanced_results_is_in_input_order(two):

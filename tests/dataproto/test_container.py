@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensordict
 import torch
 from PIL import Image
 from tensordict import TensorDict
@@ -416,7 +417,14 @@ def test_unusual_columns_survive_comparison_and_collation():
     assert data.select(["x"], []).equals(collated.select(["x"], []))
     for name, array in collated.non_tensor_batch.items():
         assert (array.dtype, array.tolist()) == (arrays[name].dtype, arrays[name].tolist())
-    assert len(DataProto.from_tensordict(data.select([], ["text"]).to_tensordict()[:0])) == 0
+
+
+@pytest.mark.skipif(tensordict.__version__.startswith("0.10."), reason="it can do neither")
+def test_a_tensordict_may_be_concatenated_or_emptied_on_its_way():
+    halves = [DataProto({"x": torch.ones(1)}, {"t": ["a"]}, {"metrics": {"n": 1}}) for _ in "ab"]
+    joined = torch.cat([half.to_tensordict() for half in halves])
+    assert DataProto.from_tensordict(joined).meta_info["metrics"] == {"n": [1, 1]}
+    assert len(DataProto.from_tensordict(halves[0].to_tensordict()[:0])) == 0
 
 
 def test_unpadding_finds_the_filler_after_a_reorder_or_a_tensordict():
