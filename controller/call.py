@@ -13,7 +13,7 @@ from controller import plan
 from controller.backend import Handle
 from controller.balance import row_costs
 from controller.collect import Answers, Value
-from controller.crew import POLL_SECONDS, Crew, Flight, packed_argument
+from controller.crew import Crew, Flight, packed_argument
 from controller.custom import CustomSplit
 from controller.dispatch import Execute, Options, Send
 from controller.future import DataProtoFuture, Job, Outcome, wait
@@ -112,7 +112,7 @@ class Call:
         return unpack(packed) if needed_here else Kept(backend.put(packed))
 
     def _resolve_futures(self) -> None:
-        while self._futures and wait(self._futures, POLL_SECONDS):
+        while self._futures and wait(self._futures, self._crew.poll_seconds):
             self._crew.check(self._method)
         with self._crew.ahead_of(self._turn):  # A future's collect_fn may call this group.
             self._arguments = {p: self._resolved(v) for p, v in self._arguments.items()}

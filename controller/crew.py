@@ -24,11 +24,14 @@ from controller.sources import Pieces
 from dataproto import DataProtoError
 
 POLL_SECONDS = 0.05
+_POLLS_A_SECOND = 200  # by all of a group's waiting calls together
 # After one rank fails, the others get this long. The error then names the lowest rank, as on the
 # local backend, and a death is not hidden by the errors that it causes in its peers.
 _GRACE_SECONDS = 0.5
 # How long a call waits for ranks that are still in a failed one, if the group has no timeout.
 _STRAGGLER_SECONDS = 30.0
+
+Turn = threading.Condition  # A call's place in the queue, notified when it comes first.
 
 
 class Flight:
@@ -49,10 +52,10 @@ class Crew:
         self.meshes: dict[str, list[dict[str, tuple[int, bool]]]] = {}  # by role, then by rank
         self._fault: WorkerError | None = None
         self._stopped: str | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._numbers = itertools.count()
-        self._turns: deque[object] = deque()  # calls that are yet to be sent, in order
-        self._ahead_of: dict[int, object] = {}  # by thread
+        self._turns: deque[Turn] = deque()  # calls that are yet to be sent, in order
+        self._ahead_of: dict[int, Turn] = {}  # by thread
         self._flights: dict[int, Flight] = {}  # calls that someone waits for
         self._abandoned: dict[int, Flight] = {}  # failed calls that some ranks are still in
 
@@ -80,6 +83,11 @@ class Crew:
     def is_usable(self) -> bool:
         return self._stopped is None and self._fault is None
 
+    @property
+    def poll_seconds(self) -> float:
+        """How long a wait goes without a look at what else could end it, such as a close."""
+        return max(POLL_SECONDS, (len(self._turns) + len(self._flights)) / _POLLS_A_SECOND)
+
     def check(self, method: str) -> None:
         """Raise if no call can succeed."""
         if self._stopped is not None:
@@ -93,15 +101,15 @@ class Crew:
 
     # Calls reach every rank in the order that they were made, or collectives would cross.
 
-    def take_turn(self) -> object:
-        turn = object()
-        with self._changed:
+    def take_turn(self) -> Turn:
+        turn = Turn(self._lock)
+        with self._lock:
             later = self._ahead_of.get(threading.get_ident())
             self._turns.insert(self._turns.index(later) if later else len(self._turns), turn)
         return turn
 
     @contextlib.contextmanager
-    def ahead_of(self, turn: object) -> Iterator[None]:
+    def ahead_of(self, turn: Turn) -> Iterator[None]:
         """Calls that this thread makes in the block come just before `turn`, not after it."""
         thread = threading.get_ident()
         outer, self._ahead_of[thread] = self._ahead_of.get(thread), turn
@@ -113,29 +121,30 @@ class Crew:
             else:
                 self._ahead_of[thread] = outer
 
-    def is_next(self, turn: object) -> bool:
-        with self._changed:
+    def is_next(self, turn: Turn) -> bool:
+        with self._lock:
             return self._turns[0] is turn and not self._abandoned
 
-    def await_turn(self, turn: object, method: str) -> None:
-        with self._changed:
+    def await_turn(self, turn: Turn, method: str) -> None:
+        with self._lock:
             while self._turns[0] is not turn:
                 self.check(method)
-                self._changed.wait(POLL_SECONDS)
+                turn.wait(self.poll_seconds)
         self._await_stragglers(method)
         self.check(method)
 
-    def end_turn(self, turn: object) -> None:
-        with self._changed:
+    def end_turn(self, turn: Turn) -> None:
+        with self._lock:
             if turn in self._turns:
                 self._turns.remove(turn)
-            self._changed.notify_all()
+            if self._turns:
+                self._turns[0].notify()
 
     def launch(
         self, method: str, messages: Mapping[int, Sequence[Handle]], inputs: Sequence[Pieces] = ()
     ) -> Flight:
         """Send a call. The caller holds the turn."""
-        with self._changed:
+        with self._lock:
             number = next(self._numbers)
             oldest = min((*itertools.islice(self._flights, 1), *self._abandoned), default=number)
             flight = self._flights[number] = Flight(method, number, {})
@@ -157,7 +166,7 @@ class Crew:
             self.stop_watching(flight)
 
     def stop_watching(self, flight: Flight) -> None:
-        with self._changed:
+        with self._lock:
             if self._flights.pop(flight.number, None) and flight.running:
                 self._abandoned[flight.number], flight.abandoned_at = flight, time.monotonic()
 
@@ -165,10 +174,11 @@ class Crew:
         began = time.monotonic() - spent
         while flight.running and not flight.failures:
             self.check(flight.method)
-            self._poll(flight, POLL_SECONDS)
+            was_queued = self._is_queued(flight, limit or 0)
+            self._poll(flight, self.poll_seconds if was_queued else POLL_SECONDS)
             if limit is None or not flight.running or flight.failures:
                 continue
-            if self._is_queued(flight, limit):
+            if was_queued:
                 began = time.monotonic()  # Time spent queued is the earlier call's.
             if time.monotonic() - began > limit:
                 self.check(flight.method)
@@ -179,7 +189,7 @@ class Crew:
 
     def _is_queued(self, flight: Flight, limit: float) -> bool:
         """Whether an earlier call still runs. One that has failed is allowed `limit` to end."""
-        with self._changed:
+        with self._lock:
             if next(iter(self._flights), flight.number) < flight.number:
                 return True
             failed = [each for number, each in self._abandoned.items() if number < flight.number]
@@ -213,7 +223,7 @@ class Crew:
                     )
                     error = timed_out(flight, limit, advice)
                     raise self._broken(error) if self._timeout else error
-            with self._changed:
+            with self._lock:
                 del self._abandoned[flight.number]
 
     def _broken(self, error: WorkerError) -> WorkerError:

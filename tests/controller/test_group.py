@@ -374,6 +374,18 @@ def test_a_setting_edited_after_submit_is_in_no_result(two):
         assert out.meta_info == {"v": [1]}
 
 
+def test_thousands_of_calls_may_wait_at_once(on_ray, two, tmp_path):
+    def add_one(worker, data):
+        return tensors(x=data.batch["x"] + 1)
+
+    two.everywhere.submit(lambda worker: wait_for(tmp_path / "go"))
+    future = tensors(x=[0, 1])
+    for _ in range(2000):
+        future = two.rows.submit(add_one, future)
+    (tmp_path / "go").touch()
+    assert future.get().batch["x"].tolist() == [2000, 2001]
+
+
 def test_a_chain_of_unions_may_be_longer_than_the_stack(two):
     future = two.rows.submit(echo, tensors(id=range(3)))
     for _ in range(1500):
