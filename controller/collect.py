@@ -40,6 +40,8 @@ class Answers:
     def each(self) -> list[Any]:
         """Every result by itself. Balanced rows are as if they had been dealt in order."""
         if self._plan and self._plan.order is not None and (ranks := self._with_columns()):
+            with self._collecting():
+                self._head(ranks)  # Rows change lists, so their settings must agree.
             parts = self._rows(ranks).chunk(len(ranks))
             return [self._finished(part, [rank]) for part, rank in zip(parts, ranks)]
         results = []

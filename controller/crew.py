@@ -6,8 +6,9 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from controller.backend import Backend, Handle, Ticket
@@ -42,7 +43,7 @@ class Flight:
         self.running = dict(tickets)
         self.replies: dict[int, Reply] = {}
         self.failures: dict[int, Failure] = {}
-        self.inputs: Sequence[Pieces] = ()  # the stored rows that it reads
+        self.inputs: Iterable[Pieces] = ()  # the stored rows that it reads, held weakly
         self.abandoned_at = 0.0
 
 
@@ -148,7 +149,7 @@ class Crew:
             number = next(self._numbers)
             oldest = min((*itertools.islice(self._flights, 1), *self._abandoned), default=number)
             flight = self._flights[number] = Flight(method, number, {})
-            flight.inputs = inputs
+            flight.inputs = weakref.WeakSet(inputs)
         try:
             for rank, message in messages.items():
                 ticket = self.backend.send(rank, number, oldest, message)

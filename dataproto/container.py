@@ -19,7 +19,14 @@ from dataproto.columns import Key, Rows, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError, RowIndexError
 from dataproto.item import DataProtoItem
-from dataproto.meta import AUTO_PADDING_KEY, copy_meta, join_meta, update_meta
+from dataproto.meta import (
+    AUTO_PADDING_KEY,
+    MetaInfo,
+    adopt_metrics,
+    copy_meta,
+    join_meta,
+    update_meta,
+)
 from dataproto.metrics.record import Metrics, MetricsLike
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
@@ -56,6 +63,8 @@ class DataProto:
     ) -> None:
         self.batch = as_batch(batch)
         self.non_tensor_batch = _as_dict("non_tensor_batch", non_tensor_batch)
+        if type(meta_info) is MetaInfo:  # Its metrics are these too, so they need their identity.
+            adopt_metrics(meta_info)
         self.meta_info = copy_meta(_as_dict("meta_info", meta_info))
         self._metrics = Metrics(metrics)
         self._row_mask = None
@@ -269,10 +278,11 @@ class DataProto:
         batch = None if self.batch is None else columns.shallow_copy(self.batch, keys)
         arrays = _only(dict(self.non_tensor_batch), non_tensor_batch_keys)
         data = self._with_rows(batch, arrays, self._row_mask)
-        data.meta_info = _only(data.meta_info, meta_info_keys)
+        if meta_info_keys is not None:
+            data.meta_info = MetaInfo(_only(data.meta_info, meta_info_keys))
         if deepcopy:
             data.non_tensor_batch = copy.deepcopy(data.non_tensor_batch)
-            data.meta_info = copy.deepcopy(data.meta_info)
+            data.meta_info = MetaInfo(copy.deepcopy(data.meta_info))
         return data
 
     def pop(
@@ -423,7 +433,7 @@ class DataProto:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         data = self._take(np.arange(self._length()))
         data.non_tensor_batch = copy.deepcopy(self.non_tensor_batch, memo)
-        data.meta_info = copy.deepcopy(self.meta_info, memo)
+        data.meta_info = MetaInfo(copy.deepcopy(self.meta_info, memo))
         return data
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -445,6 +455,7 @@ class DataProto:
     ) -> Self:
         """A batch of fields that are known to be sound, and are nobody else's."""
         data = cls.__new__(cls)
+        meta_info = meta_info if type(meta_info) is MetaInfo else MetaInfo(meta_info)
         data.batch, data.non_tensor_batch, data.meta_info = batch, non_tensor_batch, meta_info
         data._metrics, data._row_mask = metrics, row_mask
         return data
@@ -484,7 +495,8 @@ class DataProto:
         return cls._of(batch, arrays, meta_info, metrics, row_mask)
 
     def _fields(self) -> storage.Fields:
-        return self.batch, self.non_tensor_batch, self.meta_info, self._metrics, self._row_mask
+        meta_info = dict(self.meta_info)
+        return self.batch, self.non_tensor_batch, meta_info, self._metrics, self._row_mask
 
     def _length(self) -> int:
         """`len`, after checking the fields, which users may have assigned to."""

@@ -37,7 +37,8 @@ class DataProtoItem:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         batch = None if self.batch is None else wire.encode(self.batch, int(protocol))
-        return _rebuild, (batch, wire.compact({**vars(self), "batch": None}))
+        state = {**vars(self), "batch": None, "meta_info": dict(self.meta_info)}
+        return _rebuild, (batch, wire.compact(state))
 
     def _fields(self) -> tuple[Any, ...]:
         return self.batch, self.non_tensor_batch, self.meta_info, self.metrics

@@ -14,6 +14,15 @@ METRICS_KEY = "metrics"
 AUTO_PADDING_KEY = "_verl_auto_padding"
 
 
+class MetaInfo(dict[str, Any]):
+    """A dict that is known to be a batch's, and not one that a caller made and may use again."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
 def adopt_metrics(meta_info: dict[str, Any]) -> dict[str, Any]:
     """Turn verl-style metrics into `Metrics`, in place, so that their entries have an identity."""
     value = meta_info.get(METRICS_KEY)
@@ -26,15 +35,15 @@ def adopt_metrics(meta_info: dict[str, Any]) -> dict[str, Any]:
 
 def copy_meta(meta_info: dict[str, Any]) -> dict[str, Any]:
     if METRICS_KEY not in meta_info:
-        return dict(meta_info)
-    copied = dict(adopt_metrics(meta_info))
+        return MetaInfo(meta_info)
+    copied = MetaInfo(adopt_metrics(meta_info))
     if isinstance(copied[METRICS_KEY], Metrics):
         copied[METRICS_KEY] = copied[METRICS_KEY].copy()
     return copied
 
 
 def join_meta(parts: Mapping[int, dict[str, Any]], verb: str) -> dict[str, Any]:
-    joined: dict[str, Any] = {}
+    joined = MetaInfo()
     source: dict[str, int] = {}
     for part, meta_info in parts.items():
         for key, value in adopt_metrics(meta_info).items():

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from dataproto import columns, jagged, wire
 from dataproto.errors import DataProtoError
+from dataproto.meta import MetaInfo
 from dataproto.metrics import kinds
 from dataproto.metrics.entries import Table
 from dataproto.metrics.record import Metrics
@@ -63,7 +64,7 @@ class Writer:
             return {kind.__name__: each(value)}
         if kind in _BYTES.values():
             return {kind.__name__: self._put(value)}
-        if kind in (dict, OrderedDict, defaultdict, Counter):
+        if kind in (dict, OrderedDict, defaultdict, Counter, MetaInfo):
             return {"dict": [each(value.keys()), each(value.values())]}
         if kind is int:
             return {"int": hex(value)}

@@ -73,7 +73,10 @@ class _Opened(dict[str, Any]):
 
     @property
     def metrics(self) -> Metrics:
-        return Metrics(self)
+        metrics = Metrics(self)
+        self.clear()
+        self.update(metrics)  # What was written here now has an identity, for every reader.
+        return metrics
 
     def __eq__(self, other: object) -> bool:
         # When it concatenates, tensordict keeps one of two equal values. Two measurements stay two.

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import math
-import os
 import tomllib
 import typing
 from dataclasses import dataclass
@@ -100,7 +99,7 @@ def make_config(given: dict[str, Any], resumed: dict[str, Any] | None = None) ->
     given = {name: _checked(name, value) for name, value in given.items()}
     for name in ("model", "prompts", "validation_prompts", "reward"):
         if given.get(name) and (name != "model" or Path(given[name]).expanduser().is_dir()):
-            given[name] = os.path.abspath(Path(given[name]).expanduser())
+            given[name] = str(Path(given[name]).expanduser().absolute())
     for name in sorted(given.keys() & (resumed or {}).keys() - RESUMABLE):
         # A model may have moved, and `Run` checks that it is the same.
         if resumed and given[name] != resumed[name] and not (name == "model" and resumed[name]):

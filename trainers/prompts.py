@@ -69,12 +69,12 @@ def _json(path: Path) -> Found:
         except ValueError as error:
             raise DataProtoError(f"{path}, line {line}: {error}.") from None
         is_whole_file = is_first and not _NOT_SPACE.search(text, end)
-        if is_whole_file and isinstance(value, dict) and len(value) == 1:
-            (inner,) = value.values()  # {"data": [...]}
-            value = inner if _are_rows(inner) and not _prompt_keys(value) else value
+        rows = value
+        if isinstance(value, dict) and len(value) == 1 and not _prompt_keys(value):
+            (rows,) = value.values()  # {"data": [...]}
         # Among other lines, ["2+2?", "4"] is more likely one row than two prompts.
-        if _are_rows(value) and (is_whole_file or all(isinstance(each, dict) for each in value)):
-            yield from ((f"line {line}, item {n}", item) for n, item in enumerate(value, 1))
+        if _are_rows(rows) and (is_whole_file or {*map(type, rows)} == {dict}):
+            yield from ((f"line {line}, item {n}", item) for n, item in enumerate(rows, 1))
         else:
             yield f"line {line}", value
 

@@ -21,7 +21,8 @@ def is_prompt(name: str) -> bool:
 def has_header(text: str) -> bool:
     """Whether a text file is a table: of prompts alone, or of tabs and maybe under a title."""
     top = text.lstrip().split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
-    return _separator(top[0]) == _NO_SEPARATOR or "\t" in map(_separator, top)
+    titled = any(_separator(line) == "\t" and _plain_names(line, "\t") for line in top)
+    return titled or _separator(top[0]) in (_NO_SEPARATOR, "\t")
 
 
 def read_table(path: Path, text: str, max_size: int) -> Iterator[tuple[str, dict[str, str]]]:
@@ -39,7 +40,7 @@ def read_table(path: Path, text: str, max_size: int) -> Iterator[tuple[str, dict
             if separator == "\t" and len(spanned) > 1 and _are_plain_rows(spanned, len(cells)):
                 raise DataProtoError(
                     f"{path}, line {line}: a quote here joins {len(spanned)} lines that could each "
-                    "be a row. Save the table as CSV, or quote the text that holds a quote."
+                    "be a row. Save the table as CSV, where quotes have one meaning."
                 )
             line += len(spanned)
     except csv.Error as error:
@@ -84,24 +85,19 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
             "the header. Delete the title, or quote the prompt."
         )
     start, separator = headers[0]
-    for index, _ in top:
-        if index < start and _are_alike(lines[index], lines[start], separator):
-            raise DataProtoError(
-                f"{path}, line {index + 1}: this looks like a header with no 'prompt', but line "
-                f"{start + 1} could be the header too. Name a column 'prompt', or delete the title."
-            )
+    first, above = top[0][0], _plain_names(lines[top[0][0]], separator)
+    if first < start and 1 < len(above) == len(lines[start].split(separator)):
+        raise DataProtoError(
+            f"{path}, line {first + 1}: this looks like a header with no 'prompt', but line "
+            f"{start + 1} could be the header too. Name a column 'prompt', or delete the title."
+        )
     return start, separator
 
 
-def _are_alike(title: str, header: str, separator: str) -> bool:
-    """Whether a line above the header fills as many cells, and spaces them the same way."""
-    if len(title) >= _LONGEST_HEADER or (f"{separator} " in title) > (f"{separator} " in header):
-        return False
-    ours, theirs = (
-        sum(bool(cell.strip()) for cell in next(csv.reader([line], delimiter=separator)))
-        for line in (title, header)
-    )
-    return ours == theirs > 1
+def _plain_names(line: str, separator: str) -> list[str]:
+    """The cells of a line, if each is one word as column names are; otherwise none."""
+    cells = line.rstrip().split(separator)
+    return cells if all(cell.strip('"').isidentifier() for cell in cells) else []
 
 
 def _are_plain_rows(lines: list[str], width: int) -> bool:

@@ -83,4 +83,6 @@ def _text(content: Any) -> str:
             return "".join(map(_text, content))
         case {"type": "text", "text": str(text)} | str(text):
             return text
+        case int() | float():
+            return str(content)
     raise DataProtoError(f"A message holds {reprlib.repr(content)}, which is not text.")

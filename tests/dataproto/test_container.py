@@ -363,7 +363,8 @@ print(before == settings(), "ray" in sys.modules)
 
 
 def test_verl_style_metrics_passed_on_to_a_new_batch_count_once():
-    data = make(range(2), meta_info={"metrics": {"tokens": 100}})
+    data = make(range(2))
+    data.meta_info["metrics"] = {"tokens": 100}
     assert data.union(DataProto(meta_info=data.meta_info)).meta_info["metrics"] == {"tokens": [100]}
 
 
@@ -382,6 +383,13 @@ def test_verl_style_metrics_stay_one_object_through_a_union():
     data.union(DataProto(meta_info={"metrics": {"a": 2}}))
     held["late"] = 3
     assert data.meta_info["metrics"] == held == {"a": [1, 2], "late": [3]}
+
+
+def test_a_metric_written_into_a_tensordict_counts_once():
+    whole = DataProto({"x": torch.ones(3)}, {}, {"metrics": {"old": 1}}).to_tensordict()
+    whole.get_non_tensor("metrics")["new"] = 3
+    joined = DataProto.concat(map(DataProto.from_tensordict, whole.chunk(3)))
+    assert joined.meta_info["metrics"] == {"old": [1], "new": [3]}
 
 
 def test_filler_outlives_the_columns():

@@ -45,6 +45,9 @@ def test_any_encoding_and_line_end(tmp_path, encoding, line_end, name, text):
         ("p.txt", separated_by("\t")),
         ("p.txt", "My prompts\n\n" + separated_by("\t")),
         ("p.csv", separated_by(", ")),
+        ("p.csv", "Top 1,000 questions\n" + CSV),
+        ("p.csv", "Exported,2026-01-05\n" + CSV),
+        ("p.jsonl", "\n".join(json.dumps({"data": [row]}) for row in ROWS)),
         ("p.csv", "sep=;\n" + separated_by(";")),
         ("p.csv", CSV.replace("prompt,answer", " Prompt,ANSWER,")),
         ("p.csv", "My prompts, version 2\n,\n\n" + CSV + ",\n\n"),
@@ -83,6 +86,11 @@ def test_verls_parquet_layout(tmp_path):
 def test_rows_that_have_a_role_and_a_content_are_no_chat(tmp_path):
     rows = [{"prompt": p, "role": "teacher", "content": "context"} for p in "ab"]
     assert read(tmp_path, "p.json", json.dumps(rows)) == rows
+
+
+def test_a_prompt_that_ends_in_the_word_prompt_is_no_header(tmp_path):
+    prompts = ["Name a colour.", "Define this word:\tprompt", "What is 2+2?"]
+    assert read(tmp_path, "p.txt", "\n".join(prompts)) == [{"prompt": p} for p in prompts]
 
 
 def test_indented_code_in_a_tsv_is_one_prompt(tmp_path):
