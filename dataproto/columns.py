@@ -18,7 +18,7 @@ from dataproto.errors import DataProtoError, RowIndexError
 Key = str | tuple[str, ...]
 Rows = slice | np.ndarray  # a slice with all its bounds and a positive step, or int64 positions
 
-_HUGE_PAGE_BYTES = 4 << 20
+HUGE_PAGE_BYTES = 4 << 20
 
 
 def children(batch: Any) -> Mapping[str, Any]:
@@ -47,7 +47,7 @@ def leaves(batch: TensorDictBase | None, path: tuple[str, ...] = ()) -> Iterator
 def assemble(columns: dict[str, Any], size: Sequence[int], device: Any = None) -> TensorDict:
     """A `TensorDict` of columns that are known to fit; checking would cost more than slicing."""
     size = size if type(size) is torch.Size else torch.Size(size)
-    return TensorDict._new_unsafe(columns, batch_size=size, device=device)
+    return TensorDict._new_unsafe(columns, batch_size=size, device=device, nested=False)
 
 
 def rebuild(columns: dict[str, Any], rows: int, like: TensorDictBase) -> TensorDict:
@@ -88,7 +88,7 @@ def object_column(rows: Sequence[Any]) -> np.ndarray:
 
 def is_large(tensor: Tensor, rows: int) -> bool:
     """Whether `rows` rows like this tensor's are best put in memory from `allocate`."""
-    if tensor.layout != torch.strided or tensor.nbytes * rows <= _HUGE_PAGE_BYTES * tensor.size(0):
+    if tensor.layout != torch.strided or tensor.nbytes * rows <= HUGE_PAGE_BYTES * tensor.size(0):
         return False
     return type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
 
@@ -125,17 +125,13 @@ def take(column: Any, rows: Rows, index: Tensor | None = None) -> Any:
     return rebuild(taken, count(rows), column)
 
 
-def cut(column: Any, slices: list[slice]) -> Sequence[Any]:
-    """`take` for consecutive slices that cover the column, which torch can do in one step."""
-    if isinstance(column, TensorDictBase):
-        pieces = {name: cut(child, slices) for name, child in children(column).items()}
-        return [
-            rebuild({name: each[part] for name, each in pieces.items()}, count(rows), column)
-            for part, rows in enumerate(slices)
-        ]
-    if column.is_nested or column.requires_grad:
-        return [take(column, rows) for rows in slices]
-    return column.split_with_sizes([rows.stop - rows.start for rows in slices])
+def cut(batch: TensorDictBase, slices: list[slice]) -> list[TensorDict]:
+    """`take` for consecutive slices that cover the batch, which torch can do in one step."""
+    found, sizes = children(batch), [rows.stop - rows.start for rows in slices]
+    if not found or not are_dense(found) or any(each.requires_grad for each in found.values()):
+        return [take(batch, rows) for rows in slices]
+    parts, device = zip(*[each.split_with_sizes(sizes) for each in found.values()]), batch.device
+    return [assemble(dict(zip(found, part)), (size,), device) for part, size in zip(parts, sizes)]
 
 
 def moved(batch: TensorDictBase, device: torch.device) -> TensorDict:

@@ -31,6 +31,7 @@ from dataproto.metrics.record import Metrics, MetricsLike
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
 Slice = slice  # Inside the class, `slice` is a method.
+_PLAINLY = joining.How()
 
 
 class DataProtoConfig:
@@ -147,7 +148,8 @@ class DataProto:
         """Join batches by row. Columns named in `pad_values` are right-padded to the widest."""
         if isinstance(data, DataProto) or not isinstance(data, Iterable):
             raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
-        return cls._concat(dict(enumerate(data)), joining.How(_as_dict("pad_values", pad_values)))
+        how = _PLAINLY if pad_values is None else joining.How(_as_dict("pad_values", pad_values))
+        return cls._concat(dict(enumerate(data)), how)
 
     @classmethod
     def load_from_disk(cls, filepath: str | os.PathLike[str], allow_pickle: bool = False) -> Self:
@@ -468,14 +470,15 @@ class DataProto:
     @classmethod
     def _concat(cls, parts: Mapping[int, DataProto], how: joining.How) -> Self:
         """`concat` of parts by their numbers, which errors name."""
-        metrics = Metrics()
+        metrics, length, full = Metrics(), {}, {}
         for number, part in parts.items():
             if not isinstance(part, DataProto):
                 raise DataProtoError(f"Cannot concat: part {number} is a {type(part).__name__}.")
+            length[number] = part._length()
+            if part._has_columns():
+                full[number] = part
             metrics.merge(part._metrics)
-        length = {number: part._length() for number, part in parts.items()}
         meta_info = join_meta({n: part.meta_info for n, part in parts.items()}, "concat")
-        full = {number: part for number, part in parts.items() if part._has_columns()}
         if not full:
             batch = columns.assemble({}, (sum(length.values()),)) if any(length.values()) else None
             return cls._of(batch, {}, meta_info, metrics, None)

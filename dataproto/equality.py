@@ -83,9 +83,9 @@ def _tensors(a: Tensor, b: Tensor) -> bool:
         a, b = a.to_dense(), b.to_dense().to(a.device)
     if a.element_size() == 1 and a.is_floating_point():  # torch cannot compare float8.
         a, b = a.float(), b.float()
-    if a.nbytes > 100_000 and a.nbytes % 8 == 0 and a.is_cpu:  # NumPy is faster on these.
-        words = [wire.tensor_bytes(tensor).view(np.int64) for tensor in (a, b)]
-        if (words[0] == words[1]).all():
+    if a.nbytes > 100_000 and a.nbytes % 8 == 0 and a.is_cpu:  # Eight bytes at a time is faster.
+        words = [torch.from_numpy(wire.tensor_bytes(tensor).view(np.int64)) for tensor in (a, b)]
+        if torch.equal(*words):
             return True
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 

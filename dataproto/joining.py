@@ -91,6 +91,8 @@ def _quick(parts: list[Any], how: How) -> Any:
         if type(part) is not kind or part.dtype != dtype or (kind is Tensor and part.is_nested):
             return None
     try:
+        if how.order is None and parts[0].nbytes * len(parts) < columns.HUGE_PAGE_BYTES:
+            return torch.cat(parts) if kind is Tensor else np.concatenate(parts)
         return _concat(parts, how)
     except (RuntimeError, ValueError):  # The slow path finds what differs, and says so.
         return None
