@@ -71,7 +71,7 @@ def _check_resumable(config: Config, task: Task, folder: RunFolder) -> None:
         )
     elif state["step"] > config.steps:
         raise DataProtoError(f"The run is at step {state['step']}, past --steps {config.steps}.")
-    elif state["best_step"] and state["reward"] != task.reward_fingerprint:
+    elif state["best_step"] and state.get("reward") not in (None, task.reward_fingerprint):
         say(f"The reward has changed. The best step, {state['best_step']}, keeps its old score.")
 
 
@@ -160,13 +160,17 @@ class Run:
             say(f"Going on from step {self.step}, so {dropped} logged steps are run again.")
 
     def _take_up(self, state: dict[str, Any]) -> None:
-        if not np.allclose(state["reference"], self._reference, atol=2e-3):
+        if "reference" in state:
+            is_same = np.allclose(state["reference"], self._reference, atol=2e-3)
+        else:  # Version 1 may lack the probe, and then the model's name has to match.
+            is_same = self.config.model == self.folder.settings()["model"]
+        if not is_same:
             raise DataProtoError(
                 f"Cannot resume: {self.config.model} is not the model that the run began with, "
                 "and KL is measured against that one. Give it with --model."
             )
         self.step, self._logged_step = state["step"], state["logged_step"]
-        self.best_step, self._samples = state["best_step"], state["samples"]
+        self.best_step, self._samples = state["best_step"], state.get("samples", [])
         for name, role in self.trainer.learners.items():
             role.load(self.folder.role_files(self.step, name))
         self.interval.load_state_dict(state["interval"])

@@ -132,6 +132,18 @@ def test_a_model_may_move_but_not_change(tmp_path, tiny_gpt2, capsys):
     assert train(out, "--resume", "--steps", 3, "--model", model.rename(tmp_path / "moved")) == 0
 
 
+def test_a_checkpoint_with_no_probe_knows_its_model_by_name(tmp_path, tiny_gpt2, capsys):
+    out, other = tmp_path / "run", shutil.copytree(tiny_gpt2, tmp_path / "other")
+    assert train(out, "--model", tiny_gpt2, "--steps", 1) == 0
+    path = out / "checkpoints/step-000001/state.json"
+    state = json.loads(path.read_text())
+    del state["reference"]
+    path.write_text(json.dumps(state))
+    assert train(out, "--resume", "--model", other) == 1
+    assert "not the model that the run began with" in capsys.readouterr().err
+    assert train(out, "--resume", "--steps", 2) == 0
+
+
 def test_a_changed_reward_is_pointed_out(tmp_path, unbroken, capsys):
     out = Path(shutil.copytree(unbroken, tmp_path / "run"))
     (tmp_path / "r.py").write_text("def flat(prompt, response, row): return 1")
@@ -193,6 +205,7 @@ def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path
         (["--prompts", "p.txt"], {}, "--reward"),
         (["--reward", "r.py"], {}, "file.py:function"),
         (["--reward", "r.py:g"], {}, "no function 'g'"),
+        (["--reward", "r.py:f"], {}, "raised KeyError: 'label' (/"),
         (["--reward", "r.py:f"], {}, "r.py:1), for the prompt"),
         ([], {"response_tokens": 600}, "leaves no room"),
         ([], {"lr": 1e30, "critic_lr": 1e30}, "Training diverged"),
