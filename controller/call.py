@@ -97,14 +97,12 @@ class Call:
         return by_rank and type(value) in (list, tuple)
 
     def _snapshot(self, value: Any, is_item: bool = False) -> Any:
-        backend, size, options = self._crew.backend, self._crew.size, self._options
+        backend, options = self._crew.backend, self._options
         if isinstance(value, DataProtoFuture):
             return value
         if is_batch(value):
             wanted = [*options.columns, options.balance or ""] if options.columns else None
-            return packed_argument(
-                self._method, Source.of(value), lambda s: s.in_store(backend, size, wanted)
-            )
+            return self._crew.store(self._method, value, wanted)
         if self._may_be_by_rank(value) and not is_item:
             return type(value)(self._snapshot(item, is_item=True) for item in value)
         packed = packed_argument(self._method, value)

@@ -21,8 +21,9 @@ from controller.errors import (
 )
 from controller.messages import Failure, Reply, Role
 from controller.packet import pack, unpack
-from controller.sources import Pieces
+from controller.sources import Pieces, Source
 from dataproto import DataProtoError
+from dataproto.columns import Key
 
 POLL_SECONDS = 0.05
 _POLLS_A_SECOND = 200  # by all of a group's waiting calls together
@@ -56,7 +57,7 @@ class Crew:
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._turns: deque[Turn] = deque()  # calls that are yet to be sent, in order
-        self._ahead_of: dict[int, Turn] = {}  # by thread
+        self._ahead_of = threading.local()  # its `turn` is set inside `ahead_of`
         self._flights: dict[int, Flight] = {}  # calls that someone waits for
         self._abandoned: dict[int, Flight] = {}  # failed calls that some ranks are still in
 
@@ -97,6 +98,12 @@ class Crew:
             message = f"Cannot run {method} until restart(), after an earlier failure: {fault}"
             raise type(fault)(message, fault.ranks, fault.method) from fault
 
+    def store(self, method: str, batch: Any, wanted: Sequence[Key] | None = None) -> Source:
+        """A snapshot of a batch, or of its `wanted` columns, cut for this group's ranks."""
+        return packed_argument(
+            method, Source.of(batch), lambda s: s.in_store(self.backend, self.size, wanted)
+        )
+
     def bodies(self, flight: Flight) -> list[Any]:
         return [unpack(b) for b in self.backend.get([t.body for t in flight.tickets.values()])]
 
@@ -105,22 +112,18 @@ class Crew:
     def take_turn(self) -> Turn:
         turn = Turn(self._lock)
         with self._lock:
-            later = self._ahead_of.get(threading.get_ident())
+            later = getattr(self._ahead_of, "turn", None)
             self._turns.insert(self._turns.index(later) if later else len(self._turns), turn)
         return turn
 
     @contextlib.contextmanager
     def ahead_of(self, turn: Turn) -> Iterator[None]:
         """Calls that this thread makes in the block come just before `turn`, not after it."""
-        thread = threading.get_ident()
-        outer, self._ahead_of[thread] = self._ahead_of.get(thread), turn
+        outer, self._ahead_of.turn = getattr(self._ahead_of, "turn", None), turn
         try:
             yield
         finally:
-            if outer is None:
-                del self._ahead_of[thread]
-            else:
-                self._ahead_of[thread] = outer
+            self._ahead_of.turn = outer
 
     def is_next(self, turn: Turn) -> bool:
         with self._lock:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NoReturn
 
 from controller.collect import Value
-from controller.crew import POLL_SECONDS, Crew, Flight, packed_argument, timed_out
+from controller.crew import POLL_SECONDS, Crew, Flight, timed_out
 from controller.errors import WorkerTimeoutError
 from controller.sources import Source, is_batch
 from dataproto import DataProto, DataProtoError, Metrics
@@ -90,10 +90,7 @@ class DataProtoFuture:
         if isinstance(other, DataProtoFuture):
             theirs = other
         elif is_batch(other):
-            crew = next(iter(self._jobs)).crew
-            theirs = packed_argument(
-                "union", Source.of(other), lambda source: source.in_store(crew.backend, crew.size)
-            )
+            theirs = next(iter(self._jobs)).crew.store("union", other)
         else:
             raise DataProtoError(f"Cannot union a future with a {type(other).__name__}.")
         return DataProtoFuture(lambda a, b: _source(a).union(_source(b)), self, theirs)
@@ -128,10 +125,11 @@ class DataProtoFuture:
     def _outcome(self) -> Outcome:
         pending = [self]  # No recursion, as a chain of unions may be of any length.
         while self._known is None:
-            future = pending[-1]
-            unknown = [e for e in future._inputs if isinstance(e, DataProtoFuture) and not e._known]
-            pending += unknown
-            if not unknown and not pending.pop()._known:
+            future = pending.pop()
+            inputs = (each for each in future._inputs if isinstance(each, DataProtoFuture))
+            if unknown := [each for each in inputs if each._known is None]:
+                pending += [future, *unknown]
+            elif future._known is None:
                 future._known = future._step(*map(_outcome_of, future._inputs))
         return self._known
 

@@ -71,7 +71,7 @@ class Source:
         held = tuple(_rows_only(batch) for batch in self.held)
         return replace(self, outline=self.outline[:0], held=held)
 
-    def in_store(self, backend: Backend, parts: int, wanted: Sequence[Key] | None = None) -> Source:
+    def in_store(self, backend: Backend, parts: int, wanted: Sequence[Key] | None) -> Source:
         """A snapshot for calls that are yet to be sent, and read the `wanted` columns or all."""
         source, stored = self.outlined(), dict(self.stored)
         for batch in (source.only(wanted) if wanted else source).held:

@@ -79,12 +79,14 @@ class RunFolder:
 
     def rewind_logs(self, step: int) -> int:
         """Forget and count the steps logged after `step`, so that each ends up logged once."""
-        dropped = sum(record["step"] > step for record in self.read_log(METRICS))
+        dropped = {}
         for name in (METRICS, SAMPLES):
-            kept = [record for record in self.read_log(name) if record["step"] <= step]
+            records = self.read_log(name)
+            kept = [record for record in records if record["step"] <= step]
+            dropped[name] = len(records) - len(kept)
             with atomic.replacing(self.path / name) as scratch:
                 scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
-        return dropped
+        return dropped[METRICS]
 
     # Checkpoints
 

@@ -25,12 +25,12 @@ def measure(
     key: str, value: Any, weight: Any, mask: Any, skip_nan: bool
 ) -> tuple[Measurement, float]:
     """The measurement, and the weight that it has if it is a single number."""
-    masks = [] if mask is None else list(mask) if isinstance(mask, tuple) else [mask]
+    masks = _listed(mask)
     if isinstance(value, np.ma.MaskedArray):
         masks.append(~np.ma.getmaskarray(value))
     value = operand(key, "value", value)
     weight = 1.0 if weight is None else operand(key, "weight", weight)
-    masks = [operand(key, "mask", each) for each in masks if each is not None]
+    masks = [operand(key, "mask", each) for each in masks]
     for given in (value, weight, *masks):
         if isinstance(given, Tensor) and given.is_nested:
             value, weight, *masks = (_per_element(key, given, x) for x in (value, weight, *masks))
@@ -77,13 +77,13 @@ def operand(key: str, role: str, given: Any) -> Operand:
 def check_summable(key: str, value: Any, mask: Any) -> None:
     """One number under a mask counts once for each element kept, which would multiply a total."""
     is_number = isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
-    if is_number and not (type(value) in (int, float) and value == 1):
-        masks = mask if isinstance(mask, tuple) else [mask]
-        if any(_shape(operand(key, "mask", each)) for each in masks if each is not None):
-            raise DataProtoError(
-                f"Metric {key!r} sums one number, but its mask has many. Give the elements and "
-                "not their total, or 1 to count what the mask keeps."
-            )
+    if not is_number or (type(value) in (int, float) and value == 1):
+        return
+    if any(_shape(operand(key, "mask", each)) for each in _listed(mask)):
+        raise DataProtoError(
+            f"Metric {key!r} sums one number, but its mask has many. Give the elements and "
+            "not their total, or 1 to count what the mask keeps."
+        )
 
 
 def check_weight(key: str, weight: float) -> None:
@@ -91,6 +91,10 @@ def check_weight(key: str, weight: float) -> None:
         raise DataProtoError(
             f"Metric {key!r} has the weight {weight}. A weight must be finite and not negative."
         )
+
+
+def _listed(mask: Any) -> list[Any]:
+    return [each for each in (mask if isinstance(mask, tuple) else [mask]) if each is not None]
 
 
 def _array(given: Any) -> np.ndarray:
