@@ -28,6 +28,7 @@ from dataproto.meta import (
     update_meta,
 )
 from dataproto.metrics.record import Metrics, MetricsLike
+from dataproto.shard import ShardInfo
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
 Slice = slice  # Inside the class, `slice` is a method.
@@ -54,6 +55,7 @@ class DataProto:
     meta_info: dict[str, Any]
     _metrics: Metrics
     _row_mask: Tensor | None  # None while no row is filler
+    _shard: ShardInfo | None = None
 
     def __init__(
         self,
@@ -482,6 +484,13 @@ class DataProto:
         if not full:
             batch = columns.assemble({}, (sum(length.values()),)) if any(length.values()) else None
             return cls._of(batch, {}, meta_info, metrics, None)
+        # A part with no rows says nothing of a column: `torch.tensor([])` is a float, and flat.
+        rows = sum(length[number] for number in full)
+        if not rows:
+            number = max(full, key=lambda number: full[number]._dimensions())
+            full, how = {number: full[number]}, _PLAINLY
+        elif 0 in length.values():
+            full = {number: part for number, part in full.items() if length[number]}
         first = next(iter(full.values()))
         for key in how.pad_values:
             first._column(key)
@@ -489,7 +498,6 @@ class DataProto:
         tensors = joining.concat_tables(tables, "batch", how)
         tables = {number: part.non_tensor_batch for number, part in full.items()}
         arrays = joining.concat_tables(tables, "non_tensor_batch", how)
-        rows = sum(length[number] for number in full)
         batch = None if first.batch is None else columns.rebuild(tensors, rows, first.batch)
         row_mask = None
         if any(part._row_mask is not None for part in full.values()):
@@ -522,6 +530,11 @@ class DataProto:
 
     def _has_columns(self) -> bool:
         return bool(self.non_tensor_batch or children(self.batch))
+
+    def _dimensions(self) -> int:
+        """Of all columns together. Of several empty batches, that with the most says the most."""
+        tensors = (column for _, column in columns.leaves(self.batch))
+        return sum(column.ndim for column in (*tensors, *self.non_tensor_batch.values()))
 
     def _has_tensor(self, key: Key) -> bool:
         if isinstance(key, str):

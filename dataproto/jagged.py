@@ -21,7 +21,20 @@ def is_jagged(column: object) -> bool:
 
 
 def ragged_axis(column: Tensor) -> int:
-    return next(axis for axis, size in enumerate(column.shape) if not isinstance(size, int))
+    """The axis that the offsets cut. verl sets it after building, so the shape may name another."""
+    declared: int = column._ragged_idx  # type: ignore[attr-defined]
+    by_shape = next(axis for axis, size in enumerate(column.shape) if not isinstance(size, int))
+    if declared == by_shape:
+        return declared
+    # verl also sets it on equally long rows, which torch has already joined along another axis.
+    fits = column.offsets()[-1] == column.values().size(declared - 1)  # type: ignore[attr-defined]
+    return declared if fits else by_shape
+
+
+def row_shape(column: Tensor) -> tuple[int | str, ...]:
+    """The shape of a jagged column's rows, with "*" for the ragged size."""
+    axis, sizes = ragged_axis(column), column.values().shape
+    return (*sizes[: axis - 1], "*", *sizes[axis:])
 
 
 def flatten(column: Tensor) -> Flat:
@@ -77,6 +90,22 @@ def concat(columns: Sequence[Tensor]) -> Tensor:
     return build(Flat(torch.cat([flat.values for flat in flats]), offsets, flats[0].axis))
 
 
+def on_one_axis(columns: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Jagged columns, made ragged on the one axis in which their rows differ, if there is one.
+
+    torch finds the ragged axis by comparing rows, and so guesses when they are equally long.
+    """
+    if len(set(map(row_shape, columns))) == 1 or len({column.dim() for column in columns}) > 1:
+        return columns
+    flats = [flatten(column) for column in columns]
+    shapes = {shape for flat in flats for shape in _row_shapes(flat)}
+    uneven = [axis for axis, sizes in enumerate(zip(*shapes), 1) if len(set(sizes)) > 1]
+    if len(uneven) > 1 or not all(column.size(0) for column in columns):
+        return columns
+    axis = uneven[0] if uneven else max(flat.axis for flat in flats)  # A guess is always 1.
+    return [build(flat if flat.axis == axis else _recut(flat, axis)) for flat in flats]
+
+
 def share_offsets(columns: dict[str, Tensor]) -> None:
     """Give jagged columns of equal lengths one offsets tensor, which torch needs for `a * b`."""
     known: list[Tensor] = []
@@ -89,6 +118,19 @@ def share_offsets(columns: dict[str, Tensor]) -> None:
                 known.append(flat.offsets)
             elif offsets is not flat.offsets:
                 columns[name] = build(flat._replace(offsets=offsets))
+
+
+def _row_shapes(flat: Flat) -> set[tuple[int, ...]]:
+    before, after = flat.values.shape[1 : flat.axis], flat.values.shape[flat.axis :]
+    return {(*before, length, *after) for length in flat.offsets.diff().tolist()}
+
+
+def _recut(flat: Flat, axis: int) -> Flat:
+    """Rows of one shape, as ragged on another axis."""
+    rows = len(flat.offsets) - 1
+    dense = flat.values.unflatten(0, (rows, len(flat.values) // rows)).movedim(1, flat.axis)
+    offsets = torch.arange(rows + 1, device=flat.offsets.device) * dense.size(axis)
+    return Flat(dense.movedim(axis, 1).flatten(0, 1), offsets, axis)
 
 
 def _offsets(lengths: Tensor) -> Tensor:

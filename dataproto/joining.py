@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from dataproto import columns, jagged
+from dataproto import arrays, columns, jagged
 from dataproto.columns import Key, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError
@@ -108,8 +108,7 @@ def _form(column: Any) -> tuple[Any, Any, Any]:
         if not column.is_nested:
             return column.dtype, column.shape[1:], column.device
         if jagged.is_jagged(column):
-            shape = tuple(size if isinstance(size, int) else "*" for size in column.shape[1:])
-            return f"jagged {column.dtype}", shape, column.device
+            return f"jagged {column.dtype}", jagged.row_shape(column), column.device
         return f"nested {column.dtype}", (), column.device
     if isinstance(column, np.ndarray):
         # Text of any length joins without loss, so its length is no part of its type.
@@ -122,8 +121,19 @@ def _form(column: Any) -> tuple[Any, Any, Any]:
     return type(column).__name__, (), None
 
 
+def _reconciled(parts: list[Any], will_be_padded: bool) -> Sequence[Any]:
+    """The parts, without the differences that NumPy or torch inferred from each one's own rows."""
+    if all(map(jagged.is_jagged, parts)):
+        return jagged.on_one_axis(parts)
+    if all(isinstance(part, np.ndarray) for part in parts):
+        parts = arrays.of_one_dtype(parts)
+        return parts if will_be_padded else arrays.of_one_depth(parts)
+    return parts
+
+
 def _matched(name: Key, parts: dict[int, Any], pad_values: Mapping[Key, Any]) -> list[Any]:
     """The parts of one column, checked to be alike, and padded if that was asked for."""
+    parts = dict(zip(parts, _reconciled(list(parts.values()), name in pad_values)))
     forms = {part: _form(column) for part, column in parts.items()}
     first, (dtype, shape, device) = next(iter(forms.items()))
     uneven = False

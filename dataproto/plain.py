@@ -33,6 +33,8 @@ _NAMED_DTYPES = {
 }
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _BYTES = {kind.__name__: kind for kind in (bytes, bytearray)}
+# NumPy 1 has no such dtype, and reads a column that was saved with it as objects.
+_STRINGS = np.dtypes.StringDType() if hasattr(np.dtypes, "StringDType") else None
 
 
 class NeedsPickleError(DataProtoError):
@@ -81,7 +83,7 @@ class Writer:
             return {"tensordict": [list(value.batch_size), below]}
         if isinstance(value, Tensor) and (node := self._tensor(value.detach(), name)):
             return node
-        if kind is np.ndarray and value.dtype == np.dtypes.StringDType():
+        if kind is np.ndarray and _STRINGS is not None and value.dtype == _STRINGS:
             return {"strings": [value.shape, value.ravel().tolist()]}
         if kind is np.ndarray and value.dtype == object:
             return {"objects": [value.shape, each(value.ravel().tolist())]}
@@ -158,7 +160,7 @@ class Reader:
             case "nested", [dtype, rows]:
                 return jagged.from_rows(self.value(rows), torch.empty(0, dtype=_dtype(dtype)))
             case "strings", [shape, items]:
-                return np.array(items, np.dtypes.StringDType()).reshape(shape)
+                return np.array(items, object if _STRINGS is None else _STRINGS).reshape(shape)
             case "objects", [shape, items]:
                 return columns.object_column(self.value(items)).reshape(shape)
             case "array" | "scalar", [descr, shape, span]:

@@ -111,11 +111,18 @@ def reduce_tensor(tensor: Tensor, protocol: int = 5) -> tuple[Any, ...]:
     return _rebuild_tensor, (encode(tensor, protocol), tensor.requires_grad and tensor.is_leaf)
 
 
+def reduce_tensordict(tensordict: TensorDictBase) -> Any:
+    """For a pickler's `reducer_override`: one on a device arrives on the CPU, and says so."""
+    moved = _off_device(tensordict)
+    return NotImplemented if moved is tensordict else (_itself, (moved,))
+
+
 def compact(value: Any, done: dict[int, Any] | None = None) -> Any:
     """`value`, with each tensor in its lists, tuples and dicts set to pickle by `reduce_tensor`."""
     kind = type(value)
     if kind not in _LOOKED_INTO and not isinstance(value, UserDict):
-        return value
+        is_tensordict = kind not in ATOMS and isinstance(value, TensorDictBase)
+        return _off_device(value) if is_tensordict else value
     if kind is not Tensor and set(map(type, _items(value))) <= ATOMS:
         return value
     done = {} if done is None else done
@@ -142,6 +149,17 @@ def _as_numpy(tensor: Tensor) -> np.ndarray | None:
     except (RuntimeError, TypeError):
         return None
     return array if array.flags.c_contiguous and array.size and array.ndim else None
+
+
+def _off_device(tensordict: TensorDictBase) -> TensorDictBase:
+    if tensordict.device is None or tensordict.device.type in ("cpu", "meta"):
+        return tensordict
+    moved = tensordict.detach().to("cpu", non_blocking=False)
+    return moved.lock_() if tensordict.is_locked else moved
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _items(container: Any) -> Iterator[Any]:

@@ -4,7 +4,9 @@ import itertools
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from dataproto.errors import DataProtoError
 from dataproto.metrics import kinds, stats
@@ -24,7 +26,7 @@ class _Writer:
     """Where this process's new entries get their id and rank."""
 
     def __init__(self) -> None:
-        self.rank = DRIVER_RANK
+        self.rank = DRIVER_RANK  # unless `recording_as` says otherwise
         self.draw_ids()
 
     def draw_ids(self) -> None:
@@ -35,6 +37,18 @@ class _Writer:
 writer = _Writer()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=writer.draw_ids)
+
+rank_override: ContextVar[int] = ContextVar("rank_override")
+
+
+@contextmanager
+def recording_as(rank: int) -> Iterator[None]:
+    """Book what this thread or task records to `rank`. Others keep the process's rank."""
+    token = rank_override.set(rank)
+    try:
+        yield
+    finally:
+        rank_override.reset(token)
 
 
 class Layer:

@@ -13,7 +13,7 @@ import numpy as np
 from dataproto.errors import DataProtoError, MissingKeyError
 from dataproto.metrics import entries, kinds
 from dataproto.metrics.device import OnDevice
-from dataproto.metrics.entries import Entry, Layer, Table, writer
+from dataproto.metrics.entries import Entry, Layer, Table, rank_override, writer
 from dataproto.metrics.measure import check_summable, measure, operand
 from dataproto.metrics.series import Series
 
@@ -91,7 +91,8 @@ class Metrics(MutableMapping[str, list[float]]):
             measured, weight = measure(key, value, weight, mask, skip_nan)  # type: ignore[assignment]
             self._on_device |= isinstance(measured, OnDevice)
         self._declare(key, reduce)
-        self._recent.setdefault(key, []).append((next(writer.ids), measured, weight, writer.rank))
+        rank = rank_override.get(writer.rank)
+        self._recent.setdefault(key, []).append((next(writer.ids), measured, weight, rank))
 
     @contextmanager
     def timer(self, key: str) -> Iterator[None]:

@@ -148,7 +148,7 @@ def test_an_item_is_one_row():
         ([DataProto(non_tensor_batch={"s": ["a"]}), tensors(x=[1])], "'x'.*part 1.*part 0"),
         ([tensors(x=[151643]), tensors(x=torch.ones(1).bfloat16())], "'x'.*int64.*bfloat16"),
         ([tensors(x=[[1]]), tensors(x=[[1]]), tensors(x=[[1, 2]])], "part 2 is 2 wide.*pad_values"),
-        ([DataProto(None, {"a": np.ones(1, t)}) for t in (int, float)], "'a'.*int64.*float64"),
+        ([DataProto(None, {"a": np.ones(1, t)}) for t in (int, str)], "'a'.*int64.*text"),
         ([DataProto(meta_info={"time": t}) for t in (1.0, 2.0)], "'time'.*metrics"),
     ],
 )
@@ -418,8 +418,9 @@ def test_a_tokenizer_that_was_only_called_equals_its_copy(tiny_gpt2):
 def test_unusual_columns_survive_comparison_and_collation():
     arrays = {
         "masked": np.ma.array([1, 2], mask=[False, True]),
-        "text": np.array(["a", "bc"], np.dtypes.StringDType()),
     }
+    if hasattr(np.dtypes, "StringDType"):  # NumPy 2
+        arrays["text"] = np.array(["a", "bc"], np.dtypes.StringDType())
     data = DataProto({"x": torch.tensor([1, torch.nan]).to(torch.float8_e4m3fn)}, arrays)
     collated = collate_fn(data)
     assert data.select(["x"], []).equals(collated.select(["x"], []))

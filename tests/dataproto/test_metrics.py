@@ -4,12 +4,14 @@ import multiprocessing
 import pickle
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from dataproto import DataProto, DataProtoError, MetricAccumulator, Metrics, reduce_metrics
+from dataproto.metrics.entries import recording_as
 from tests.batches import jagged
 from tests.dataproto import fake_device
 
@@ -279,3 +281,12 @@ def test_a_total_under_a_mask_is_refused():
     metrics.add("loss", 1.0, mask=mask)
     metrics.add("loss", 4.0)
     assert reduce_metrics(metrics) == {"loss": 2}
+
+
+def test_a_rank_is_set_for_one_thread_only():
+    metrics = Metrics()
+    with recording_as(3), ThreadPoolExecutor(1) as other_thread:
+        metrics.add("x", 1.0)
+        other_thread.submit(metrics.add, "x", 2.0).result()
+    metrics.add("x", 4.0)
+    assert metrics.by_rank("x") == {-1: 3.0, 3: 1.0}

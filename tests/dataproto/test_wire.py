@@ -1,12 +1,14 @@
 """Every kind of column, through a pickle and through a file."""
 
+import io
 import pickle
 
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
-from dataproto import DataProto
+from dataproto import DataProto, columns, wire
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int16, torch.uint32, torch.int64, torch.float16),
@@ -106,3 +108,17 @@ def test_tensors_travel_out_of_band():
     buffers, data = [], DataProto({"x": torch.zeros(1000, 100)}, {"a": np.zeros(1000)})
     assert len(pickle.dumps(data, protocol=5, buffer_callback=buffers.append)) < 1000
     assert sorted(memoryview(buffer).nbytes for buffer in buffers) == [8_000, 400_000]
+
+
+class Pickler(pickle.Pickler):
+    def reducer_override(self, value):
+        return wire.reduce_tensordict(value) if type(value) is TensorDict else NotImplemented
+
+
+def test_a_tensordict_from_a_device_is_labelled_cpu():
+    labelled = columns.assemble({"x": torch.arange(2)}, (2,), torch.device("cuda:0"))
+    data = pickle.loads(pickle.dumps(DataProto(meta_info={"state": [labelled]})))
+    Pickler(file := io.BytesIO()).dump({"state": labelled})
+    for arrived in (data.meta_info["state"][0], pickle.loads(file.getvalue())["state"]):
+        assert (arrived.device, arrived["x"].tolist()) == (torch.device("cpu"), [0, 1])
+    assert labelled.device.type == "cuda"

@@ -1,0 +1,81 @@
+"""What the driver knows of a whole call, and sends along with each shard of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dataproto import columns, jagged
+from dataproto.columns import Key
+from dataproto.errors import DataProtoError
+
+if TYPE_CHECKING:
+    from dataproto.container import DataProto
+
+
+class ShardInfo(NamedTuple):
+    """One shard's view of the call that it belongs to."""
+
+    totals: Mapping[Key, int | float]  # over the real rows of the whole call
+    balanced_by: Key | None
+    costs: Sequence[np.ndarray]  # each shard's row costs, filler included; empty without balance
+    shard: int  # which of them this is
+
+
+def attach(batch: DataProto, info: ShardInfo) -> None:
+    """Mark `batch` as a whole shard of a call."""
+    batch._shard = info
+
+
+def row_sums(batch: DataProto, key: Key) -> np.ndarray:
+    """The sum of each row of a column: int64 for integers and booleans, and else float64."""
+    column = batch._column(key)
+    sums = None
+    if isinstance(column, Tensor) and not column.is_complex():
+        sums = _nested_sums(column.detach()) if column.is_nested else _dense_sums(column.detach())
+    elif isinstance(column, np.ndarray):
+        sums = _array_sums(column)
+    if sums is None or not np.isfinite(sums).all():
+        raise DataProtoError(
+            f"Cannot balance by column {key!r}, or total it: it must hold finite numbers."
+        )
+    return sums
+
+
+def _dense_sums(column: Tensor) -> np.ndarray:
+    dtype = torch.float64 if column.is_floating_point() else torch.int64
+    column = column.cpu() if column.is_mps else column  # MPS has no float64.
+    return column.unsqueeze(-1).flatten(1).sum(1, dtype=dtype).cpu().numpy()
+
+
+def _nested_sums(column: Tensor) -> np.ndarray:
+    flat = jagged.flatten(column)
+    values, offsets = _dense_sums(flat.values), flat.offsets.cpu().numpy()
+    sums = np.zeros(len(offsets) - 1, values.dtype)
+    filled = np.diff(offsets) > 0  # For an empty row, reduceat would give the next row's first.
+    sums[filled] = np.add.reduceat(values[: offsets[-1]], offsets[:-1][filled])
+    return sums
+
+
+def _array_sums(column: np.ndarray) -> np.ndarray | None:
+    if not len(column):
+        return np.zeros(0, np.float64 if column.dtype.kind == "f" else np.int64)
+    if column.dtype == object:
+        column = np.array([_object_sum(row) for row in column])
+    if column.dtype.kind not in "biuf":
+        return None
+    dtype = np.float64 if column.dtype.kind == "f" else np.int64
+    return np.ma.filled(column, 0).reshape(len(column), -1).sum(1, dtype=dtype)
+
+
+def _object_sum(row: Any) -> int | float:
+    array = columns.as_array(row)
+    if array.dtype.kind not in "biuf":
+        return np.nan
+    # NumPy takes an empty list for floats, which must not make floats of the whole column.
+    is_float = array.dtype.kind == "f" and array.size
+    return array.sum(dtype=np.float64 if is_float else np.int64).item()
