@@ -6,14 +6,13 @@ import logging
 import math
 import os
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray._private.state import state
-from ray._private.worker import global_worker
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -22,17 +21,13 @@ from ray.util.scheduling_strategies import (
 
 from controller.backend import Placement
 from controller.errors import ResourceError
+from controller.ray_backend.private import autoscaler_limits, ray_session
 
 _log = logging.getLogger("controller")
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 2.0, 30.0
 _shared: weakref.WeakKeyDictionary[Placement, Reservation] = weakref.WeakKeyDictionary()
-
-
-def ray_session() -> object:
-    """What tells this Ray from an earlier one, or None if there is none."""
-    if global_worker.connected:
-        return global_worker.worker_id
-    return "client" if ray.is_initialized() else None
+# Reentrant, since the garbage collector may release a dropped group's reservation at any point.
+_lock = threading.RLock()
 
 
 class Reservation:
@@ -52,25 +47,32 @@ class Reservation:
 
     @classmethod
     def acquire(cls, placement: Placement, seconds: float) -> Reservation:
-        reservation = _shared.get(placement)
-        if reservation is None or not reservation._users or reservation._session != ray_session():
-            reservation = _shared[placement] = cls(placement)
-        if reservation._bundle and reservation._users == placement.shares:
-            raise ResourceError(
-                f"This pool already holds {placement.shares} groups, its max_colocate_count."
-            )
-        reservation._users += 1
+        """Join or make the placement's reservation, and wait until the cluster holds it."""
+        with _lock:
+            reservation = _shared.get(placement)
+            if reservation is None or reservation._session != ray_session():
+                reservation = _shared[placement] = cls(placement)
+            if reservation._bundle and reservation._users == placement.shares:
+                raise ResourceError(
+                    f"This pool already holds {placement.shares} groups, its max_colocate_count."
+                )
+            reservation._users += 1
         try:
-            reservation._reserve(seconds)
+            reservation._request()
+            reservation._wait(seconds)
         except BaseException:
             reservation.release()
             raise
         return reservation
 
     def release(self) -> None:
-        self._users -= 1
-        if not self._users and self._session == ray_session():
-            for group in self._groups:
+        with _lock:
+            self._users -= 1
+            if self._users:
+                return
+            groups, self._groups = self._groups, []
+        if self._session == ray_session():
+            for group in groups:
                 ray.util.remove_placement_group(group)
 
     def actor_options(self) -> list[dict[str, Any]]:
@@ -87,21 +89,29 @@ class Reservation:
         return [{"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": s} for s in strategies]
 
     def _spread(self) -> list[str]:
-        """A node for each process that reserves nothing, which Ray would place at random."""
-        here = ray.get_runtime_context().get_node_id()
-        working = [node for node in live_nodes() if node["Resources"].get("CPU")] or live_nodes()
-        nodes = sorted((node["NodeID"] for node in working), key=lambda node: node != here)
-        counts = enumerate(self._per_node or [1] * self._size)
-        return [nodes[index % len(nodes)] for index, count in counts for _ in range(count)]
+        """A node for each process that reserves nothing, which Ray would place at random.
 
-    def _reserve(self, seconds: float) -> None:
-        if not self._bundle:
-            return
-        if not self._groups:
+        The driver's node is used first. The nodes are filled in the order of their addresses,
+        which outlast a restart of Ray, so each holds the same ranks every time.
+        """
+        here = ray.get_runtime_context().get_node_id()
+        counts = self._per_node or [1] * self._size
+        working = [node for node in live_nodes() if node["Resources"].get("CPU")] or live_nodes()
+        nodes = [(node["NodeManagerAddress"], node["NodeID"]) for node in working]
+        preferred = sorted(nodes, key=lambda node: (node[1] != here, node))
+        used = [node_id for _, node_id in sorted(preferred[: len(counts)])]
+        return [used[index % len(used)] for index, count in enumerate(counts) for _ in range(count)]
+
+    def _request(self) -> None:
+        with _lock:
+            if self._groups or not self._bundle:
+                return
             self._check_possible()
             strategy = "STRICT_PACK" if self._per_node else "PACK"
             for count in self._per_node or [self._size]:
                 self._groups.append(ray.util.placement_group([self._bundle] * count, strategy))
+
+    def _wait(self, seconds: float) -> None:
         began, notice = time.monotonic(), _FIRST_NOTICE_SECONDS
         while not all(group.wait(1) for group in self._groups):
             waited = time.monotonic() - began
@@ -142,7 +152,7 @@ class Reservation:
     def _can_grow(self) -> bool:
         if os.environ.get("DATAPROTO_AUTOSCALING") == "1":  # for one that publishes no limits
             return True
-        most, now = state.get_max_resources_from_cluster_config() or {}, ray.cluster_resources()
+        most, now = autoscaler_limits(), ray.cluster_resources()
         enough = all(most.get(n, 0) >= each * self._size for n, each in self._bundle.items())
         return enough and any(most[name] > now.get(name, 0) for name in self._bundle)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import ipaddress
 import logging
 import os
 import shutil
@@ -16,10 +17,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from controller.errors import ResourceError
+from controller.ray_backend import private
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,7 +35,7 @@ def ensure_ray() -> None:
     with _lock:
         if ray.is_initialized():
             return
-        address = os.environ.get("RAY_ADDRESS") or _started_by_hand()
+        address = os.environ.get("RAY_ADDRESS") or private.address_started_by_hand()
         if address in (None, "local"):
             _start_quietly()
             return
@@ -47,12 +47,6 @@ def ensure_ray() -> None:
                 f"Cannot join the Ray cluster at {address}: {error}. Start it, or unset "
                 "RAY_ADDRESS to run on this machine."
             ) from error
-
-
-def _started_by_hand() -> str | None:
-    """The address that `ray start` left on this machine, if that Ray still runs."""
-    address = services.find_bootstrap_address(None)
-    return address if address and address in services.find_gcs_addresses() else None
 
 
 def _knock(address: str) -> None:
@@ -71,20 +65,25 @@ def _start_quietly() -> None:
             logging_level=logging.WARNING,
             runtime_env={"env_vars": {"HOME": home, **token}},
         )
+    address = ray.util.get_node_ip_address()
+    if not ipaddress.ip_address(address).is_loopback:
+        ray.shutdown()
+        raise ResourceError(
+            f"Ray {ray.__version__} started on {address}, where other machines could reach it, "
+            "and was stopped. Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before Python starts, or "
+            "call ray.init() yourself."
+        )
 
 
 @contextmanager
 def quietly() -> Iterator[dict[str, str]]:
     """A Ray that is started in this block keeps to loopback. Yields where its token is."""
-    home, was_cluster = _scratch_home(), ray_constants.ENABLE_RAY_CLUSTER
+    home = _scratch_home()
     token = _token_setting(home)
     # The packages of `pip install --user` are found through HOME.
-    with _environment(**_QUIET, **token, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
-        try:
-            yield token
-        finally:
-            ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+    variables = {**_QUIET, **token, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    with _environment(**variables), private.loopback_node():
+        yield token
 
 
 @contextmanager
@@ -134,9 +133,9 @@ def _token_setting(scratch: Path) -> dict[str, str]:
     if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
         return {}
     try:
-        ensure_token_if_auth_enabled()
+        private.ensure_token()
     except RuntimeError:
         with _environment(HOME=str(scratch)):
-            ensure_token_if_auth_enabled()
+            private.ensure_token()
     tokens = (home / ".ray" / "auth_token" for home in (Path.home(), scratch))
     return next(({"RAY_AUTH_TOKEN_PATH": str(path)} for path in tokens if path.exists()), {})
