@@ -1,1 +1,1 @@
-"""This library beside verl and bare Ray: `python -m benchmarks`."""
+"""This library beside TransferQueue, verl and bare Ray: `python -m benchmarks`."""

@@ -1,10 +1,12 @@
-"""Interleaved timing, targets, and the chart."""
+"""Interleaved timing, memory, and targets."""
 
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
@@ -40,10 +42,12 @@ def race(
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def show(job: str, times: Mapping[str, float]) -> None:
-    print(
-        f"{job}: " + ", ".join(f"{name} {t * 1e3:.4g} ms" for name, t in times.items()), flush=True
+def show(job: str, times: Mapping[str, float], cold: Mapping[str, float] | None = None) -> None:
+    figures = (
+        f"{name} {seconds * 1e3:.4g} ms" + (f" (cold {cold[name] * 1e3:.4g})" if cold else "")
+        for name, seconds in times.items()
     )
+    print(f"{job}: {', '.join(figures)}", flush=True)
 
 
 def target(
@@ -56,17 +60,12 @@ def target(
         missed.append(name)
 
 
-def draw(results: Mapping[str, Mapping[str, float]], path: str) -> None:
-    from matplotlib.figure import Figure
+def reset_peak() -> int:
+    """This process's resident bytes now, from which Linux counts its peak anew."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return process_bytes("VmRSS")
 
-    figure = Figure((11, 4.6), layout="tight")
-    for axes, (job, times) in zip(figure.subplots(2, 2).flat, results.items()):
-        colors = ["C0" if name == "dataproto" else "silver" for name in times]
-        bars = axes.barh(list(times), [seconds * 1e3 for seconds in times.values()], color=colors)
-        axes.bar_label(
-            bars, fmt=lambda ms: f"{ms:,.0f} ms" if ms > 20 else f"{ms:.1f} ms", padding=3
-        )
-        axes.set(title=job, xticks=[], xmargin=0.2)
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=100)
+
+def process_bytes(field: Literal["VmRSS", "VmHWM", "RssAnon"]) -> int:
+    """This process's resident bytes, their peak, or those that it shares with no file."""
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
