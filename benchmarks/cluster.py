@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from controller.ray_backend.start import quietly
+from controller.backends.ray.start import quietly
 
 MAPPED_BYTES = 3 << 30
 

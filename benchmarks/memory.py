@@ -7,7 +7,7 @@ import ray
 
 from benchmarks.measuring import columns, process_bytes, reset_peak, target
 from benchmarks.ours import Ours
-from controller.ray_backend.private import object_store_bytes
+from controller.backends.ray.private import object_store_bytes
 
 
 def store_bytes() -> int:

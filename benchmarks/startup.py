@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import show, target
-from controller.ray_backend.start import quietly
+from controller.backends.ray.start import quietly
 
 _WORKER = """
 class Hello(Worker):

@@ -3,14 +3,26 @@
 The names here are the public interface; the modules behind them are private.
 """
 
-from controller.dispatch import Dispatch, Execute, register
-from controller.errors import ResourceError, WorkerDiedError, WorkerError, WorkerTimeoutError
-from controller.future import DataProtoFuture
-from controller.group import WorkerGroup
-from controller.verl_names import (
+from controller.dispatch.mode import Execute
+from controller.errors import (
+    ResourceError,
+    ResultError,
+    StoreFullError,
+    WorkerDiedError,
+    WorkerError,
+    WorkerTimeoutError,
+)
+from controller.future import DataProtoFuture, wait
+from controller.group import WorkerGroup, typed
+from controller.method import Method
+from controller.registration import Dispatch, register
+from controller.stream import Stream
+from controller.tracing import trace
+from controller.verl import (
     RayClassWithInitArgs,
     RayResourcePool,
     RayWorkerGroup,
+    ResourcePoolManager,
     create_colocated_worker_cls,
     make_nd_compute_dataproto_dispatch_fn,
     register_dispatch_mode,
@@ -21,10 +33,15 @@ __all__ = [
     "DataProtoFuture",
     "Dispatch",
     "Execute",
+    "Method",
     "RayClassWithInitArgs",
     "RayResourcePool",
     "RayWorkerGroup",
     "ResourceError",
+    "ResourcePoolManager",
+    "ResultError",
+    "StoreFullError",
+    "Stream",
     "Worker",
     "WorkerDiedError",
     "WorkerError",
@@ -34,4 +51,7 @@ __all__ = [
     "make_nd_compute_dataproto_dispatch_fn",
     "register",
     "register_dispatch_mode",
+    "trace",
+    "typed",
+    "wait",
 ]

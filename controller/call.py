@@ -1,292 +1,350 @@
-"""One call on a group, from its arguments to its result."""
+"""One call on a group, from its arguments to its result. `submit` tells the story."""
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
+import contextvars
+import copy
+import inspect
+import logging
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from controller import plan
-from controller.backend import Handle
-from controller.balance import row_costs
-from controller.collect import Answers, Value
-from controller.crew import Crew, Flight, packed_argument
-from controller.custom import CustomSplit
-from controller.dispatch import Execute, Options, Send
-from controller.future import DataProtoFuture, Job, Outcome, wait
-from controller.messages import Place
-from controller.outbox import ByRank, Kept, Outbox
-from controller.packet import unpack
-from controller.sources import Source, check_splittable, common_length, is_batch
-from controller.worker import Worker
-from dataproto import DataProto, DataProtoError
-from dataproto.columns import Key
+from controller import planning, tracing
+from controller.backends.host import Meshes
+from controller.dispatch.lists import RankZero
+from controller.dispatch.mode import Execute, Mode, Options, Plan, Returned
+from controller.errors import WorkerError
+from controller.planning import CallFacts, Pending
+from controller.scheduling.faults import Fault
+from controller.scheduling.line import ahead_of, next_order
+from controller.scheduling.records import Terms, Work
+from controller.scheduling.scheduler import Answer, Scheduler
+from controller.transport.batch import StoredBatch
+from controller.transport.blocks import Block
+from controller.transport.inbox import Inbox
+from controller.transport.messages import Invocation, Reply
+from controller.transport.outbox import Message, Outbox
+from controller.transport.packet import pickling, unpack
+from controller.transport.store import StoredObject
+from controller.transport.values import Result
+from controller.waiting import Watchable, wait_for, when_done
+from dataproto import DataProto, DataProtoError, Metrics, transit
 
-Arguments = dict[Place, Any]
-
-
-class Call:
-    def __init__(
-        self, group: Any, crew: Crew, role: str, method: str, options: Options, arguments: Arguments
-    ) -> None:
-        crew.check(method)
-        self._group, self._crew, self._role, self._method = group, crew, role, method
-        self._options, self._arguments = options, arguments
-        self._futures = [f for value in arguments.values() for f in self._futures_in(value)]
-        self._lazy = [p for p, value in arguments.items() if isinstance(value, DataProtoFuture)]
-        self._messages: dict[int, list[Handle]] | None = None
-        self._flight: Flight | None = None
-        self._custom: CustomSplit | None = None
-
-    def run(self) -> Any:
-        self._turn = self._crew.take_turn()
-        try:
-            self._launch(lazy=False)
-            answers = self._land()
-        except KeyboardInterrupt:  # It may come between the two.
-            if self._flight is not None:
-                self._crew.stop_watching(self._flight)
-            raise
-        if self._options.dispatch._concat and self._options.execute is Execute.ALL:
-            return answers.joined()
-        return self._collect(answers)
-
-    def submit(self) -> DataProtoFuture:
-        job = Job(self._method, self._crew)
-        self._turn = self._crew.take_turn()
-        try:
-            # Whatever happens to the arguments from here on must not reach the workers.
-            if self._futures or self._mesh_places() is None:
-                self._arguments = {p: self._snapshot(v) for p, v in self._arguments.items()}
-            else:
-                self._prepare(lazy=True)
-                if self._crew.is_next(self._turn):
-                    self._launch(lazy=True)
-                    job.flight = self._flight
-        except BaseException:
-            self._crew.end_turn(self._turn)
-            raise
-        if self._crew.backend.runs_inline:
-            self._complete(job)
-        else:
-            threading.Thread(target=self._complete, args=(job,), daemon=True).start()
-        return DataProtoFuture(lambda outcome: outcome, job)
-
-    # Sending
-
-    def _launch(self, lazy: bool) -> None:
-        try:
-            if self._messages is None:
-                self._resolve_futures()
-                self._prepare(lazy)
-            self._crew.await_turn(self._turn, self._method)
-            self._flight = self._crew.launch(self._method, self._messages or {}, self._inputs)
-        finally:
-            self._crew.end_turn(self._turn)
-            self._messages = None
-
-    def _futures_in(self, value: Any) -> list[DataProtoFuture]:
-        items = value if self._may_be_by_rank(value) else [value]
-        return [item for item in items if isinstance(item, DataProtoFuture)]
-
-    def _may_be_by_rank(self, value: Any) -> bool:
-        by_rank = self._options.send in (Send.ITEMS, Send.ITEMS_OR_SAME, Send.CUSTOM)
-        return by_rank and type(value) in (list, tuple)
-
-    def _snapshot(self, value: Any, is_item: bool = False) -> Any:
-        backend, options = self._crew.backend, self._options
-        if isinstance(value, DataProtoFuture):
-            return value
-        if is_batch(value):
-            wanted = [*options.columns, options.balance or ""] if options.columns else None
-            return self._crew.store(self._method, value, wanted)
-        if self._may_be_by_rank(value) and not is_item:
-            return type(value)(self._snapshot(item, is_item=True) for item in value)
-        packed = packed_argument(self._method, value)
-        needed_here = is_item or options.send not in (Send.ROWS, Send.SAME)
-        return unpack(packed) if needed_here else Kept(backend.put(packed))
-
-    def _resolve_futures(self) -> None:
-        while self._futures and wait(self._futures, self._crew.poll_seconds):
-            self._crew.check(self._method)
-        with self._crew.ahead_of(self._turn):  # A future's collect_fn may call this group.
-            self._arguments = {p: self._resolved(v) for p, v in self._arguments.items()}
-
-    def _resolved(self, value: Any, is_item: bool = False) -> Any:
-        if isinstance(value, DataProtoFuture):
-            value = value._result()
-        if isinstance(value, Value) or (is_item and isinstance(value, Source)):
-            return value.fetch()
-        if self._may_be_by_rank(value) and not is_item:
-            return type(value)(self._resolved(item, is_item=True) for item in value)
-        return value
-
-    def _prepare(self, lazy: bool) -> None:
-        options, crew = self._options, self._crew
-        arguments = _with_sources(self._arguments)
-        sources = [value for value in arguments.values() if isinstance(value, Source)]
-        if options.send is Send.ROWS:
-            check_splittable(self._method, arguments.values())
-        split = self._plan(sources) if options.send in (Send.ROWS, Send.CUSTOM) else None
-        if options.send in (Send.ITEMS, Send.ITEMS_OR_SAME):
-            arguments = self._by_rank(arguments)
-        arguments = self._only_columns(arguments)
-        if options.send is Send.CUSTOM:
-            self._custom, split = CustomSplit(self._group, self._method, options, split), None
-            with crew.ahead_of(self._turn):  # dispatch_fn may ask the workers something.
-                arguments = self._by_rank(self._custom.dispatch(arguments))
-        ranks = [0] if options.execute is Execute.RANK_ZERO else range(crew.size)
-        outbox = Outbox(crew.backend, self._method, arguments, ranks, split)
-        self._messages = outbox.messages(
-            self._role,
-            self._method,
-            borrow=not options.copy,
-            wants_template=lazy,
-            as_futures=() if options.materialize_futures else self._lazy,
-        )
-        self._heads, self._split = outbox.heads, split
-        self._heads.may_be_stale |= lazy
-        self._inputs = [pieces for source in sources for pieces in source.stored]
-        self._arguments, self._futures = {}, []
-
-    def _by_rank(self, arguments: Arguments) -> Arguments:
-        send, size = self._options.send, self._crew.size
-        kinds = (list, tuple) if send is Send.ITEMS else (list,)
-        unfit = [p for p, v in arguments.items() if not (isinstance(v, kinds) and len(v) == size)]
-        if not unfit:
-            return {place: ByRank(items) for place, items in arguments.items()}
-        if send is Send.ITEMS:
-            raise DataProtoError(
-                f"Argument {unfit[0]!r} of {self._method} must be a list of {size}, one a rank. "
-                "To send all ranks the same, use Dispatch.ONE_TO_ALL."
-            )
-        return _with_sources(arguments)
-
-    def _only_columns(self, arguments: Arguments) -> Arguments:
-        keys = self._options.columns
-        if keys is None:
-            return arguments
-        narrowed, seen = dict(arguments), []
-        for place, value in arguments.items():
-            if isinstance(value, Source):
-                narrowed[place] = value.only(keys)
-                seen.append(value)
-            elif isinstance(value, ByRank):
-                seen += [Source.of(item) for item in value.items if is_batch(item)]
-                items = [Source.of(i).only(keys).fetch() if is_batch(i) else i for i in value.items]
-                narrowed[place] = ByRank(items)
-        for key in keys if seen else ():
-            self._holder(seen, key, "columns")
-        return narrowed
-
-    def _holder(self, sources: list[Source], key: Key, option: str) -> Source:
-        for source in sources:
-            if source.has(key):
-                return source
-        raise DataProtoError(
-            f"{self._method} is registered with {key!r} in {option}=, but no batch that it was "
-            "given has that column."
-        )
-
-    def _plan(self, sources: list[Source]) -> plan.Plan | None:
-        options = self._options
-        pad = options.pad or any(source.outline.is_padding_enabled() for source in sources)
-        if options.send is Send.CUSTOM and not pad and options.balance is None:
-            return None
-        length, costs = common_length(self._method, sources), None
-        if options.balance is not None:
-            source = self._holder(sources, options.balance, "balance").only([options.balance])
-            costs = self._costs(source, options.balance)
-        return plan.split(length, self._mesh(), pad and bool(sources), costs)
-
-    def _costs(self, source: Source, key: Key) -> np.ndarray:
-        source = replace(source.select(None, None, []), is_bare=False)
-        if not source.stored:
-            return row_costs(source.fetch(), key)
-        # The workers sum the column, so that the driver fetches no piece.
-        even = plan.split(source.length, plan.Mesh.flat(self._crew.size))
-        answers = self._ask(_sum_rows, {0: source, 1: key}, even)
-        for answer in answers:
-            if isinstance(answer, DataProtoError):
-                raise answer
-        return np.concatenate(answers)
-
-    def _mesh_places(self) -> list[Any] | None:
-        """Each rank's place in the method's mesh, or None until all are known."""
-        name = self._options.dispatch._mesh
-        if name is None or self._options.send is not Send.ROWS:
-            return []
-        places = [meshes.get(name) for meshes in self._crew.meshes[self._role]]
-        return None if None in places else places
-
-    def _mesh(self) -> plan.Mesh:
-        name = self._options.dispatch._mesh
-        if name is None:
-            return plan.Mesh.flat(self._crew.size)
-        if self._mesh_places() is None:  # It may have been declared since the workers were built.
-            self._crew.meshes[self._role] = self._ask(_meshes, {}, None)
-        return plan.Mesh.declared(name, [m.get(name) for m in self._crew.meshes[self._role]])
-
-    def _ask(
-        self, function: Callable[..., Any], arguments: Mapping[Place, Any], split: plan.Plan | None
-    ) -> list[Any]:
-        """Run a function on every worker, in this call's turn."""
-        crew = self._crew
-        outbox = Outbox(crew.backend, self._method, arguments, range(crew.size), split)
-        messages = outbox.messages(self._role, function, borrow=True)
-        crew.await_turn(self._turn, self._method)
-        flight = crew.launch(self._method, messages)
-        crew.land(flight)
-        return Answers(crew.backend, flight, outbox.heads, split).each()
-
-    # Receiving
-
-    def _land(self) -> Answers:
-        flight = self._flight
-        assert flight is not None
-        self._crew.land(flight)
-        while self._inputs:  # The future of this call must not keep them alive.
-            self._inputs.pop().check()
-        return Answers(self._crew.backend, flight, self._heads, self._split)
-
-    def _collect(self, answers: Answers) -> Any:
-        if self._options.execute is Execute.RANK_ZERO:
-            return answers.each()[0]
-        return answers.each() if self._custom is None else self._custom.collect(answers.each())
-
-    def _outcome(self, answers: Answers) -> Outcome:
-        if self._options.execute is Execute.RANK_ZERO:
-            is_one_batch = answers.are_batches
-        else:
-            is_one_batch = self._options.dispatch._concat
-        if is_one_batch:
-            return answers.stored() or Value(lambda: None)
-        # Only a custom collect_fn knows which ranks' metrics count.
-        return Value(lambda: self._collect(answers), None if self._custom else answers.metrics)
-
-    def _complete(self, job: Job) -> None:
-        try:
-            if self._flight is None:
-                self._launch(lazy=True)
-                job.flight = self._flight
-            job.set_result(self._outcome(self._land()))
-        except Exception as error:
-            job.fail(error)
+_log = logging.getLogger("controller")
 
 
-def _with_sources(arguments: Arguments) -> Arguments:
-    return {p: Source.of(v) if is_batch(v) else v for p, v in arguments.items()}
+class Endpoint(NamedTuple):
+    """A method of a running group."""
+
+    group: Any
+    scheduler: Scheduler
+    meshes: list[Meshes]  # of the role's workers, by rank
+    role: str | None
+    name: str
+    options: Options
+    is_async: bool = False
+    signature: inspect.Signature | None = None  # None lets any arguments through.
+    function: Callable[..., Any] | None = None  # to run on the worker, in place of a method
 
 
-def _meshes(worker: Worker) -> dict[str, tuple[int, bool]]:
-    return worker._meshes
+def submit(endpoint: Endpoint, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """Make a call. A blocking one is this, and then its future's `get`."""
+    scheduler = endpoint.scheduler
+    scheduler.check(endpoint.name)
+    _check_signature(endpoint, args, kwargs)
+    call = Call(endpoint, {**dict(enumerate(args)), **kwargs})
 
+    # Planning splits the arguments into tasks, and serializes each. If it has to wait for a future,
+    # the arguments are stored as they are now, and the scheduler has it done later.
+    work = None
+    if call.can_be_planned():
+        work = call.plan()
+    else:
+        call.take_snapshot()
 
-def _sum_rows(worker: Worker, batch: DataProto, key: Key) -> np.ndarray | DataProtoError:
+    # From here the scheduler sends the tasks in their turn, and gives each reply to `accept`. The
+    # rows stay in the store; `result` joins what is known of them when somebody asks.
+    scheduler.submit(call, work)
     try:
-        return row_costs(batch, key)
-    except DataProtoError as error:  # The caller's mistake, not this worker's failure.
+        scheduler.backend.drive(call)
+    except BaseException:
+        call.cancel()
+        call.is_read = True
+        raise
+    return call
+
+
+class Call(Watchable):
+    def __init__(self, endpoint: Endpoint, arguments: dict[Any, Any]) -> None:
+        super().__init__()
+        options = endpoint.options
+        self._mode: Mode = mode_of(options)
+        queue = self._mode.queue_policy()
+        self.terms = Terms(
+            endpoint.role, endpoint.name, next_order(), endpoint.is_async, options.replay, queue
+        )
+        self.scheduler = endpoint.scheduler
+        self.messages: list[Message] = []
+        self.finished: list[int] = []  # tasks, as their results arrive
+        self.dependents: list[weakref.ref[Call]] = []
+        self.is_read = False
+
+        self._endpoint: Endpoint | None = endpoint  # It keeps the group alive until the end.
+        self._facts = CallFacts(self.terms, options, self.scheduler.size, endpoint.meshes)
+        self._arguments = {
+            place: planning.as_argument(value, self._mode, options)
+            for place, value in arguments.items()
+        }
+        self._futures = [v for v in planning.leaves(self._arguments) if isinstance(v, Pending)]
+        self._context = contextvars.copy_context()
+        self._outbox = Outbox(self.scheduler.backend.store)
+        self._inputs: list[Block] = []
+        self._borrowed: Sequence[weakref.ref[Block]] = ()
+        self._answers: dict[int, Answer] = {}
+        self._retries: Counter[int] = Counter()
+        self._returned: dict[int, Returned] = {}
+        self._result: Result | None = None
+        self._fault: Fault | None = None
+        self._lock = threading.RLock()  # for readers; the scheduler never takes it
+
+    # Before it is sent
+
+    def can_be_planned(self) -> bool:
+        return not self._futures and self._facts.knows(self._mode.mesh)
+
+    def take_snapshot(self) -> None:
+        store = self.scheduler.backend.store
+        with pickling(f"An argument of {self.terms.method}"):
+            self._arguments = planning.mapped(
+                lambda v: planning.snapshot(v, store), self._arguments
+            )
+        for call in self._awaited():
+            if not call.is_done:
+                call.dependents.append(weakref.ref(self))
+
+    def watch_inputs(self, when_ready: Callable[[], None]) -> None:
+        when_done(self._awaited(), when_ready)
+
+    def plan(self) -> Work:
+        return self._context.copy().run(self._plan_ahead_of_itself)
+
+    def _plan_ahead_of_itself(self) -> Work:
+        endpoint, mode, facts = self._endpoint, self._mode, self._facts
+        if endpoint is None:
+            raise concurrent.futures.CancelledError
+        options, arguments = endpoint.options, self._arguments
+        for call in self._awaited():
+            call.raise_if_failed()
+        try:
+            with ahead_of(self.terms.order):
+                facts.group, facts.ask = endpoint.group, lambda *what: _ask(endpoint, *what)
+                facts.arguments = arguments
+                if self._futures:
+                    resolve = lambda value: planning.resolved(value, mode, options)  # noqa: E731
+                    facts.arguments = planning.mapped(resolve, arguments)
+                given = facts.narrowed()
+                plan = mode.split(given, facts)
+        finally:
+            facts.arguments, facts.group, facts.ask = {}, None, None
+
+        futures = (place for place, value in arguments.items() if isinstance(value, Pending))
+        invocation = Invocation(
+            endpoint.role,
+            endpoint.function or endpoint.name,
+            not options.copy,
+            () if options.materialize_futures else tuple(futures),
+            self._piece_timeout(),
+            tracing.is_on(),
+        )
+        with pickling(f"An argument of {endpoint.name}"):
+            self.messages = self._outbox.messages(
+                invocation, plan.tasks, self._nodes(plan), plan.info
+            )
+        batches = (each for each in planning.leaves(given) if isinstance(each, StoredBatch))
+        self._inputs = [block for batch in batches for block in batch.blocks()]
+        self._borrowed = () if options.copy else [*map(weakref.ref, self._inputs)]
+        self._arguments, self._futures, plan.tasks = {}, [], []
+        self._plan = plan
+        return Work(plan.replicas, plan.pieces)
+
+    def _awaited(self) -> list[Any]:
+        return [call for future in self._futures for call in future._calls]
+
+    def _nodes(self, plan: Plan) -> list[set[Any]]:
+        """Where each task may be read."""
+        nodes = self.scheduler.backend.nodes
+        if plan.pieces:
+            return [set(nodes)] * len(plan.tasks)
+        return [{nodes[rank] for rank in replica.ranks} for replica in plan.replicas]
+
+    def _piece_timeout(self) -> float | None:
+        queue, scheduler = self.terms.queue, self.scheduler
+        if queue is None or not scheduler.backend.has_timeouts:
+            return None
+        return queue.timeout or scheduler.timeout
+
+    # While it runs
+
+    def accept(self, task: int, answer: Answer) -> None:
+        self._answers[task] = answer
+        self.finished.append(task)
+        if self.terms.queue is not None:
+            self.messages[task] = []
+        self._progress()
+
+    def count_retry(self, task: int) -> None:
+        self._retries[task] += 1
+
+    def spoil_inputs(self) -> None:
+        for reference in self._borrowed:
+            if (block := reference()) is not None:
+                block.spoiled_by = self.terms.method
+
+    def fall_back(self, fault: Fault) -> Answer:
+        """Serve the piece's message here, with the fallback in the method's place."""
+        assert fault.piece is not None
+        store, error = self.scheduler.backend.store, self._explained(fault)
+        inbox = Inbox(store.get(self.messages[fault.piece]))
+        piece = next(filter(transit.is_batch, inbox.arguments().values()))
+        with ahead_of(self.terms.order):
+            result = self._mode.fall_back(piece, error)
+        if not transit.is_batch(result):
+            raise DataProtoError(
+                f"The fallback of {self.terms.method} returned a {type(result).__name__}. "
+                "It must return a DataProto."
+            )
+        header, body = inbox.answer(result)
+        return Answer(Reply(header), StoredObject.put(store, body))
+
+    def end(self, fault: Fault | None) -> None:
+        if fault is None:
+            try:
+                for block in self._inputs:  # Another call may have written to them meanwhile.
+                    block.check()
+            except DataProtoError as error:
+                fault = Fault(error)
+        # A broken group says so at its next call.
+        self.is_read |= self.scheduler.schedule.refusal("") is not None
+        self._fault, self._endpoint = fault, None
+        self._arguments, self._futures, self._inputs = {}, [], []
+        if fault is None and not self.terms.replay:
+            self.messages = []
+        self._end(has_failed=fault is not None)
+
+    def cancel(self) -> bool:
+        error = concurrent.futures.CancelledError(f"{self.terms.method} was cancelled.")
+        schedule = self.scheduler.schedule
+        return not self.is_done and self.scheduler.ask(schedule.cancel, self, Fault(error))
+
+    def is_needed(self) -> bool:
+        """Whether another call waits for its result."""
+        return any((call := each()) is not None and not call.is_done for each in self.dependents)
+
+    def again(self, scheduler: Scheduler) -> Call:
+        """The same messages, as a new call to a restarted group."""
+        call = copy.copy(self)
+        Watchable.__init__(call)
+        call.scheduler, call.terms = scheduler, self.terms._replace(order=next_order())
+        call.finished, call._answers, call._returned, call._result = [], {}, {}, None
+        scheduler.submit(call, Work(self._plan.replicas))
+        scheduler.backend.drive(call)
+        return call
+
+    # Reading
+
+    def raise_if_failed(self) -> None:
+        if self._fault is not None:
+            self.is_read = True
+            with self._lock:
+                self._fault = Fault(self._explained(self._fault))
+            raise self._fault.error
+
+    def result(self) -> Result:
+        """Of a call that is done."""
+        self.raise_if_failed()
+        with self._lock:
+            if self._result is None:
+                returned = {task: self._returned_by(task) for task in sorted(self._answers)}
+                self._result = self._mode.collect(self._plan, returned, self._facts)
+            return self._result
+
+    def part(self, task: int) -> tuple[np.ndarray, Result]:
+        with self._lock:
+            return self._mode.part(self._plan, task, self._returned_by(task), self._facts)
+
+    def _returned_by(self, task: int) -> Returned:
+        if task not in self._returned:
+            reply, body = self._answers[task]
+            result = self._outbox.result(reply, body)
+            counts = {
+                "queue/retries": self._retries[task],
+                "queue/fallbacks": int(body.rank is None),
+            }
+            if isinstance(result, StoredBatch) and any(counts.values()):
+                result = result.union(_batch_of_sums(counts))
+            self._returned[task] = Returned(result, body.rank)
+        return self._returned[task]
+
+    def _explained(self, fault: Fault) -> BaseException:
+        """The error, with the worker's own exception as its cause, and the rows of its piece."""
+        error, failure, piece = fault
+        if failure is not None:
+            error.__cause__ = RuntimeError(failure.summary)
+            with contextlib.suppress(Exception):  # Not every exception survives pickling.
+                error.__cause__ = unpack(failure.exception or b"")
+        if piece is not None and isinstance(error, WorkerError) and self._plan.sharding:
+            error.rows = self._plan.sharding.shards[piece].real_positions().tolist()
+            more = ", ..." * (len(error.rows) > 8)
+            error.args = (f"On rows [{', '.join(map(str, error.rows[:8]))}{more}]: {error}",)
         return error
+
+    def __del__(self) -> None:
+        fault = vars(self).get("_fault")
+        if (
+            fault
+            and not self.is_read
+            and not isinstance(fault.error, concurrent.futures.CancelledError)
+        ):
+            problem = str(fault.error).partition("\n")[0]
+            _log.warning("Nobody read the future of %s: %s", self.terms.method, problem)
+
+
+def mode_of(options: Options) -> Mode:
+    return RankZero() if options.execute_mode is Execute.RANK_ZERO else options.dispatch_mode
+
+
+def _check_signature(endpoint: Endpoint, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if endpoint.signature is not None and mode_of(endpoint.options).passes_arguments_on:
+        try:
+            endpoint.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            message = (
+                f"{endpoint.name} was not sent: TypeError: {error}. It takes {endpoint.signature}."
+            )
+            raise WorkerError(message, (), endpoint.name) from error
+
+
+def _ask(endpoint: Endpoint, mode: Mode, function: Callable[..., Any], *args: Any) -> Any:
+    options = Options(mode, copy=False)
+    asked = endpoint._replace(options=options, is_async=False, signature=None, function=function)
+    return result_of(submit(asked, args, {})).fetch()
+
+
+def result_of(call: Call) -> Result:
+    """Wait for a call that no future stands for."""
+    wait_for([[call]], 1, None)
+    return call.result()
+
+
+def _batch_of_sums(counts: Mapping[str, int]) -> StoredBatch:
+    metrics = Metrics()
+    for key, count in counts.items():
+        metrics.add(key, count or None, reduce="sum")
+    return StoredBatch.of(DataProto(metrics=metrics))

@@ -7,7 +7,17 @@ from dataproto import DataProtoError
 
 
 class WorkerError(RuntimeError):
-    """A call failed on `rank`, the first of `ranks`. What the worker raised is the `__cause__`."""
+    """A call failed. What the worker raised is the `__cause__`.
+
+    Attributes:
+        ranks: The ranks on which it failed.
+        rank: The first of them, or None if no rank is to blame.
+        method: The name of the method.
+        remote_traceback: The worker's traceback, as text.
+        rows: For a piece of a queue call, the positions of its rows in the input. Else empty.
+    """
+
+    rows: Sequence[int] = ()
 
     def __init__(
         self, message: str, ranks: Sequence[int] = (), method: str = "", remote_traceback: str = ""
@@ -23,7 +33,7 @@ class WorkerError(RuntimeError):
 
 
 class WorkerDiedError(WorkerError):
-    """The processes of `ranks` are gone. Calls raise until `restart()`."""
+    """The processes of `ranks` are gone, or a result was lost with its node."""
 
 
 class WorkerTimeoutError(WorkerError, TimeoutError):
@@ -31,11 +41,15 @@ class WorkerTimeoutError(WorkerError, TimeoutError):
 
 
 class ResultError(WorkerError, DataProtoError):
-    """A rank returned something that its method's dispatch mode cannot collect."""
+    """A rank returned something that cannot be read, or that its dispatch mode cannot collect."""
 
 
 class ResourceError(RuntimeError):
     """The cluster does not have, or did not free in time, what was asked for."""
+
+
+class StoreFullError(WorkerError, ResourceError):
+    """A worker's result did not fit in the object store."""
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -3,100 +3,209 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
+import contextlib
+import copy
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, NoReturn
+import queue
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
 
-from controller.collect import Value
-from controller.crew import POLL_SECONDS, Crew, Flight, timed_out
+import numpy as np
+from torch import Tensor
+
+from controller.call import Call
 from controller.errors import WorkerTimeoutError
-from controller.sources import Source, is_batch
-from dataproto import DataProto, DataProtoError, Metrics
-from dataproto.columns import Key
-from dataproto.validation import key_list
+from controller.planning import Pending
+from controller.scheduling import faults
+from controller.scheduling.threads import CALLBACKS, TIDIER
+from controller.transport.batch import StoredBatch
+from controller.transport.packet import pickling
+from controller.transport.store import PROCESS_STORE, Store
+from controller.transport.values import Result
+from controller.waiting import are_done, wait_for, when_done
+from dataproto import DataProto, DataProtoError, Metrics, transit
+from dataproto.transit import Key, key_list, whole_number
 
-Outcome = Source | Value
+T = TypeVar("T", covariant=True)
+Future = TypeVar("Future", bound="DataProtoFuture[Any]")
 
 _log = logging.getLogger("controller")
 
 
-class Job(concurrent.futures.Future[Outcome]):
-    """One submitted call."""
+class DataProtoFuture(Pending, Generic[T]):
+    """What `group.method.submit(...)` returns. Pass it to any group in place of its value.
 
-    def __init__(self, method: str, crew: Crew) -> None:
-        super().__init__()
-        self.method, self.crew = method, crew
-        self.flight: Flight | None = None
-        self._unread_failure: str | None = None
+    The future of a batch has the batch's row operations. Each returns a new future, without
+    waiting and without fetching a row.
 
-    def fail(self, error: Exception) -> None:
-        if self.crew.is_usable:  # Otherwise the group's next call tells what happened.
-            self._unread_failure = str(error).partition("\n")[0]
-        self.set_exception(error)
+    ```python
+    responses = generator.generate.submit(prompts.repeat(4))
+    scored = responses.union(verifier.score.submit(responses))
+    rewards = scored.select(["scores"], []).get()  # Only this column reaches the driver.
+    ```
+    """
 
-    def result(self, timeout: float | None = None) -> Outcome:
-        self._unread_failure = None
-        return super().result(timeout)
-
-    def __del__(self) -> None:
-        if self._unread_failure is not None:
-            _log.warning("Nobody read the future of %s: %s", self.method, self._unread_failure)
-
-
-class DataProtoFuture:
-    """What `group.method.submit(...)` returns. Pass it to any group in place of a batch."""
+    _calls: Sequence[Call]
 
     def __init__(
-        self, step: Callable[..., Outcome], *inputs: Job | DataProtoFuture | Source
+        self,
+        source: Call | Result | Callable[..., Result],
+        inputs: Sequence[DataProtoFuture[Any]] = (),
+        store: Store = PROCESS_STORE,
     ) -> None:
-        """The outcome is `step` of the inputs' outcomes, worked out when it is needed."""
-        self._step, self._inputs = step, inputs
-        self._known: Outcome | None = None
-        jobs = (each._jobs if isinstance(each, DataProtoFuture) else [each] for each in inputs)
-        self._jobs: dict[Job, None] = {j: None for run in jobs for j in run if isinstance(j, Job)}
+        """Futures are made by `submit`, and by the operations of other futures."""
+        self._call = source if isinstance(source, Call) else None
+        self._known = source if isinstance(source, Result) else None
+        # A derived future's result is a step on its inputs' batches, taken when it is needed.
+        self._derivation = (source, inputs) if callable(source) else None
+        unfinished = (c for each in inputs for c in each._calls if c.has_failed or not c.is_done)
+        self._calls = [self._call] if self._call else list(dict.fromkeys(unfinished))
+        self._store: Store = self._call.scheduler.backend.store if self._call else store
+
+    # Waiting
 
     def done(self) -> bool:
         """Whether `get` would return, or raise, without waiting for a worker."""
-        finished = [job for job in self._jobs if job.done()]
-        return len(finished) == len(self._jobs) or any(job.exception() for job in finished)
+        return are_done(self._calls)
 
-    def get(self, timeout: float | None = None) -> Any:
-        """What the blocking call would return. After a timeout the call goes on."""
+    def get(self, timeout: float | None = None) -> T:
+        """What the blocking call would return.
+
+        After `timeout` seconds this raises `WorkerTimeoutError`, and the call goes on.
+        """
         return self._result(timeout).fetch()
 
     def get_metrics(self, timeout: float | None = None) -> Metrics:
         """The result's metrics. No row is fetched."""
-        outcome = self._result(timeout)
-        return (outcome.metrics() if isinstance(outcome, Value) else outcome.outline.metrics).copy()
+        return self._result(timeout).metrics().copy()
+
+    def as_completed(self) -> Iterator[tuple[np.ndarray, DataProtoFuture[Any]]]:
+        """Yield `(rows, part)` for each shard or piece of the call as it finishes.
+
+        `rows` are its positions in the input, and `part` is a finished future of its result. If
+        the call splits no rows, `rows` holds the rank. A derived future is one part.
+
+        ```python
+        for rows, part in verifier.score.submit(batch).as_completed():
+            scores[rows] = part.get().batch["scores"]
+        ```
+        """
+        if (call := self._call) is None:
+            yield np.arange(length_of(self)), self
+            return
+        news: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        call.watch(news.put, on_progress=True)
+        try:
+            given = 0
+            while not call.is_done or given < len(call.finished):
+                if given == len(call.finished):
+                    call.scheduler.backend.check()
+                    news.get()
+                    continue
+                rows, result = call.part(call.finished[given])
+                given += 1
+                yield rows, DataProtoFuture(result, store=self._store)
+        finally:
+            call.unwatch(news.put)
+        call.raise_if_failed()
+
+    def add_done_callback(self: Future, fn: Callable[[Future], object]) -> None:
+        """Call `fn(future)` when it is done, has failed or is cancelled; at once if it already is.
+
+        Callbacks run one after another on a thread of their own. What they raise is logged.
+        """
+
+        def run() -> None:
+            try:
+                fn(self)
+            except Exception:
+                _log.exception("A callback of %r raised.", self)
+
+        if self.done():
+            run()
+        else:
+            when_done(self._calls, lambda: CALLBACKS.run(run))
+
+    def cancel(self) -> bool:
+        """Drop what has not been sent, and return whether there was any.
+
+        That is all of a call, or the remaining pieces of a queue call. `get` then raises
+        `concurrent.futures.CancelledError`. A derived future cancels the calls that it is made of,
+        but for those that another pending call needs.
+        """
+        if self._call is not None:
+            return self._call.cancel()
+        latest_first = sorted(self._calls, key=lambda call: call.terms.order, reverse=True)
+        cancelled = [call.cancel() for call in latest_first if not call.is_needed()]
+        return any(cancelled)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._get_async().__await__()
+
+    # Operations on the future of a batch
 
     def select(
         self,
         batch_keys: Iterable[Key] | None = None,
         non_tensor_batch_keys: Iterable[str] | None = None,
         meta_info_keys: Iterable[str] | None = None,
-    ) -> DataProtoFuture:
-        """A new future, of `DataProto.select` of this one's batch."""
+    ) -> DataProtoFuture[T]:
+        """The future of `DataProto.select` of this one's batch."""
         given = batch_keys, non_tensor_batch_keys, meta_info_keys
-        keys = [None if each is None else key_list(each) for each in given]
-        return DataProtoFuture(lambda outcome: _source(outcome).select(*keys), self)
+        tensors, arrays, settings = (None if each is None else key_list(each) for each in given)
+        return self._narrowed(lambda batch: batch.select(tensors, arrays, settings))
 
-    def union(self, other: DataProtoFuture | DataProto) -> DataProtoFuture:
-        """A new future, of `DataProto.union` of the two batches. This one does not change.
+    def union(self, other: DataProtoFuture[Any] | DataProto) -> DataProtoFuture[T]:
+        """The future of `DataProto.union` of the two batches. This one does not change.
 
         A batch is stored as it is now, once for all the calls that the new future feeds.
         """
-        theirs: DataProtoFuture | Source
-        if isinstance(other, DataProtoFuture):
-            theirs = other
-        elif is_batch(other):
-            theirs = next(iter(self._jobs)).crew.store("union", other)
-        else:
-            raise DataProtoError(f"Cannot union a future with a {type(other).__name__}.")
-        return DataProtoFuture(lambda a, b: _source(a).union(_source(b)), self, theirs)
+        inputs = [self, _as_future(other, self._store, "union")]
+        return DataProtoFuture(StoredBatch.union, inputs, self._store)
 
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self._get_async().__await__()
+    def __getitem__(self, rows: slice | Sequence[int] | np.ndarray | Tensor) -> DataProtoFuture[T]:
+        """The future of some rows: a slice, positions or a mask."""
+        if not isinstance(rows, slice) and not np.ndim(rows):
+            raise DataProtoError(
+                f"A future's rows are chosen by a slice, positions or a mask, not by {rows!r}. For "
+                "one row write future[[i]], and for columns future.select([...])."
+            )
+        index = rows.clone() if isinstance(rows, Tensor) else copy.copy(rows)
+        return self._narrowed(lambda batch: batch.take(transit.resolve(index, batch.length)))
+
+    __iter__ = None  # Python would otherwise iterate by `__getitem__`.
+
+    def repeat(self, repeat_times: int = 2, interleave: bool = True) -> DataProtoFuture[T]:
+        """The future of `DataProto.repeat`: rows a, b become a, a, b, b, or else a, b, a, b."""
+        times = whole_number("repeat_times", repeat_times, 0)
+        spread = np.repeat if interleave else np.tile
+        return self._narrowed(lambda batch: batch.take(spread(np.arange(batch.length), times)))
+
+    def chunk(self, chunks: int) -> list[DataProtoFuture[T]]:
+        """The futures of `DataProto.chunk`: parts whose sizes differ by at most one."""
+        count = whole_number("chunks", chunks, 1)
+
+        def part(number: int) -> DataProtoFuture[T]:
+            return self._narrowed(lambda b: b.take(transit.even_slices(b.length, count)[number]))
+
+        return [part(number) for number in range(count)]
+
+    @staticmethod
+    def concat(
+        parts: Iterable[DataProtoFuture[Any] | DataProto],
+        pad_values: Mapping[Key, Any] | None = None,
+    ) -> DataProtoFuture[DataProto]:
+        """The future of `DataProto.concat`. A part that is a batch is stored as it is now."""
+        if isinstance(parts, DataProtoFuture) or transit.is_batch(parts):
+            raise DataProtoError("concat takes a list: DataProtoFuture.concat([a, b]).")
+        given, padding = list(parts), dict(pad_values or {})
+        stores = (part._store for part in given if isinstance(part, DataProtoFuture))
+        store = next(stores, PROCESS_STORE)
+        inputs = [_as_future(part, store, "concat") for part in given]
+        return DataProtoFuture(
+            lambda *b: StoredBatch.concat(dict(enumerate(b)), padding), inputs, store
+        )
 
     def __reduce__(self) -> NoReturn:
         raise DataProtoError(
@@ -105,56 +214,135 @@ class DataProtoFuture:
         )
 
     def __repr__(self) -> str:
-        methods = ", ".join(job.method for job in self._jobs)
-        return f"<DataProtoFuture of {methods}: {'done' if self.done() else 'running'}>"
+        methods = ", ".join(dict.fromkeys(call.terms.method for call in self._calls))
+        state = "done" if self.done() else "running"
+        return f"<DataProtoFuture of {methods}: {state}>" if methods else "<DataProtoFuture: done>"
 
-    async def _get_async(self) -> Any:
-        while not self.done():
-            await asyncio.sleep(POLL_SECONDS / 10)
+    # Private
+
+    async def _get_async(self) -> T:
+        loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(is_done.set)
+
+        _check_backends(self._calls)
+        stop = when_done(self._calls, wake)
+        try:
+            await is_done.wait()
+        finally:
+            stop()
         return await asyncio.to_thread(self.get)
 
-    def _result(self, timeout: float | None = None) -> Outcome:
-        for job in wait([self], timeout):
-            advice = "The call goes on, and get() can be tried again."
-            if job.flight is not None:
-                raise timed_out(job.flight, timeout or 0, advice)
-            message = f"{job.method} still waits for earlier calls after {timeout:g} s. {advice}"
-            raise WorkerTimeoutError(message, (), job.method)
-        return self._outcome()
+    def _result(self, timeout: float | None = None) -> Result:
+        calls = self._calls
+        if not are_done(calls):
+            _check_backends(calls)
+            wait_for([calls], 1, timeout)
+        for call in calls:
+            call.raise_if_failed()
+        for call in calls:
+            if not call.is_done:
+                raise _still_running(call, timeout or 0)
+        result = self._derive(_batch)
+        assert result is not None
+        return result
 
-    def _outcome(self) -> Outcome:
-        pending = [self]  # No recursion, as a chain of unions may be of any length.
-        while self._known is None:
+    def _derive(self, as_batch: Callable[[Result], StoredBatch]) -> Result | None:
+        """Take the steps that lead to the result, and let go of what they began with."""
+        pending: list[DataProtoFuture[Any]] = [self]  # No recursion: a chain may be of any length.
+        while pending:
             future = pending.pop()
-            inputs = (each for each in future._inputs if isinstance(each, DataProtoFuture))
-            if unknown := [each for each in inputs if each._known is None]:
-                pending += [future, *unknown]
-            elif future._known is None:
-                future._known = future._step(*map(_outcome_of, future._inputs))
+            if future._call is not None:
+                future._known = future._call.result()
+            elif (derivation := future._derivation) is not None:
+                step, inputs = derivation
+                if unknown := [each for each in inputs if each._known is None]:
+                    pending += [future, *unknown]
+                else:
+                    future._known = step(*(as_batch(each._known) for each in inputs))  # type: ignore[arg-type]
+                    future._derivation, future._calls = None, ()
         return self._known
 
-
-def wait(futures: Sequence[DataProtoFuture], timeout: float | None) -> list[Job]:
-    """The jobs that are unfinished after `timeout`. A failure is raised as soon as it is known."""
-    jobs = {job: None for future in futures for job in future._jobs}
-    _, waiting = concurrent.futures.wait(jobs, timeout, concurrent.futures.FIRST_EXCEPTION)
-    for job in jobs:
-        if job not in waiting:
-            job.result()
-    return [job for job in jobs if job in waiting]
-
-
-def _outcome_of(given: Job | DataProtoFuture | Source) -> Outcome:
-    if isinstance(given, DataProtoFuture):
-        return given._outcome()
-    return given.result() if isinstance(given, Job) else given
+    def _narrowed(self, step: Callable[[StoredBatch], StoredBatch]) -> DataProtoFuture[T]:
+        """A future of less than this one, which frees the rest as soon as it can."""
+        future: DataProtoFuture[T] = DataProtoFuture(step, [self], self._store)
+        reference = weakref.ref(future)
+        if future.done():
+            _tidy(reference)
+        else:
+            when_done(future._calls, lambda: TIDIER.run(lambda: _tidy(reference)))
+        return future
 
 
-def _source(outcome: Outcome) -> Source:
-    if isinstance(outcome, Source):
-        return outcome
-    if not is_batch(value := outcome.fetch()):
-        raise DataProtoError(
-            f"select and union need the future of a batch, not of a {type(value).__name__}."
-        )
-    return Source.of(value).outlined()
+def wait(
+    futures: Iterable[Future], count: int = 1, timeout: float | None = None
+) -> tuple[list[Future], list[Future]]:
+    """Wait until `count` of the futures are done, or for `timeout` seconds.
+
+    Returns all that are done and all that are not, each in the order given. A future that has
+    failed or was cancelled is done.
+
+    ```python
+    done, pending = wait(rollouts, count=8)
+    ```
+    """
+    given, count = list(futures), whole_number("count", count, 0)
+    if not all(isinstance(future, DataProtoFuture) for future in given):
+        raise DataProtoError("wait takes futures, such as group.method.submit(...) returns.")
+    if given and count > len(given):
+        raise DataProtoError(f"Cannot wait for {count} of {len(given)} futures.")
+    if given and sum(future.done() for future in given) < count:
+        _check_backends([call for future in given for call in future._calls])
+        wait_for([future._calls for future in given], count, timeout)
+    states = [(future, future.done()) for future in given]
+    return [f for f, is_done in states if is_done], [f for f, is_done in states if not is_done]
+
+
+def length_of(future: DataProtoFuture[Any]) -> int:
+    """The number of rows with columns in a future's batch. It waits, but fetches none."""
+    batch = _batch(future._result())
+    return batch.length if batch.has_columns else 0
+
+
+def _as_future(value: Any, store: Store, verb: str) -> DataProtoFuture[Any]:
+    if isinstance(value, DataProtoFuture):
+        return value
+    if not transit.is_batch(value):
+        raise DataProtoError(f"Cannot {verb} a future with a {type(value).__name__}.")
+    with pickling(f"An argument of {verb}"):
+        return DataProtoFuture(StoredBatch.of(value).snapshot(store), store=store)
+
+
+def _batch(result: Result) -> StoredBatch:
+    if isinstance(result, StoredBatch):
+        return result
+    if not transit.is_batch(value := result.fetch()):
+        raise DataProtoError(f"This needs the future of a batch, not of a {type(value).__name__}.")
+    return StoredBatch.of(value)
+
+
+def _tidy(reference: weakref.ref[DataProtoFuture[Any]]) -> None:
+    def only_if_stored(result: Result) -> StoredBatch:
+        if not isinstance(result, StoredBatch):
+            raise DataProtoError("It takes a fetch, or a user's function.")
+        return result
+
+    if (future := reference()) is not None and not any(call.has_failed for call in future._calls):
+        with contextlib.suppress(Exception):  # Whoever reads the future meets it again.
+            future._derive(only_if_stored)
+
+
+def _check_backends(calls: Iterable[Call]) -> None:
+    for scheduler in {call.scheduler for call in calls if not call.is_done}:
+        scheduler.backend.check()
+
+
+def _still_running(call: Call, seconds: float) -> WorkerTimeoutError:
+    method, scheduler = call.terms.method, call.scheduler
+    advice = "The call goes on, and get() can be tried again."
+    if ranks := scheduler.ask(scheduler.schedule.running_ranks, call):
+        return faults.timed_out(method, ranks, seconds, advice)
+    message = f"{method} still waits for earlier calls after {seconds:g} s. {advice}"
+    return WorkerTimeoutError(message, (), method)

@@ -1,39 +1,36 @@
 """`Worker`, the base of a class that runs on every rank of a group."""
 
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 from dataproto import DataProtoError
-from dataproto.metrics.entries import writer
-from dataproto.validation import whole_number
+from dataproto.transit import recording_as, whole_number
 
-_current: tuple[int, int] | None = None
+_acting_as: ContextVar[tuple[int, int]] = ContextVar("acting_as")
 
 
 @contextmanager
 def acting_as(rank: int, world_size: int) -> Iterator[None]:
-    """Workers built, and metrics recorded, in this block belong to `rank`."""
-    before = _current, writer.rank
-    become(rank, world_size)
+    """Workers that this thread builds in the block, and metrics that it records, are `rank`'s."""
+    token = _acting_as.set((rank, world_size))
     try:
-        yield
+        with recording_as(rank):
+            yield
     finally:
-        _restore(*before)
-
-
-def become(rank: int, world_size: int) -> None:
-    _restore((rank, world_size), rank)
-
-
-def _restore(current: tuple[int, int] | None, rank: int) -> None:
-    global _current
-    _current, writer.rank = current, rank
+        _acting_as.reset(token)
 
 
 class Worker:
-    """Has `rank` and `world_size` from the start of its `__init__`."""
+    """The base of a class whose instances make a `WorkerGroup`.
+
+    Attributes:
+        rank: This worker's number in its group, from 0. It is set before `__init__` runs.
+        world_size: The number of workers in the group.
+    """
 
     rank: int
     world_size: int
@@ -41,8 +38,8 @@ class Worker:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         worker = super().__new__(cls)
-        alone = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        rank, world_size = _current or alone
+        in_process = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank, world_size = _acting_as.get(in_process)
         vars(worker).update(rank=rank, world_size=world_size, _meshes={})
         return worker
 
@@ -50,15 +47,57 @@ class Worker:
         """Does nothing, so a subclass may call it or not."""
 
     def register_mesh(self, name: str, dp_rank: int, is_collect: bool) -> None:
-        """Take shard `dp_rank` in `Dispatch.mesh(name)`. One rank of each shard must collect."""
+        """Say which shard this worker takes in calls that are dispatched over the mesh `name`.
+
+        Workers with one `dp_rank` form a replica: they get the same rows, as tensor-parallel ranks
+        must. Exactly one of them has `is_collect`, and only its result counts.
+
+        ```python
+        self.register_mesh("actor", dp_rank=self.rank // 2, is_collect=self.rank % 2 == 0)
+        ```
+        """
         place = whole_number("dp_rank", dp_rank, 0), bool(is_collect)
         if self._meshes.setdefault(name, place) != place:
             raise DataProtoError(
                 f"Rank {self.rank} already has another place in mesh {name!r}. Use a new name."
             )
 
+    def get_dispatch_collect(self) -> dict[str, dict[str, Any]]:
+        """This worker's `dp_rank` and `is_collect` in each mesh, in verl's layout."""
+        return {
+            "dispatch_dp_rank": {name: place[0] for name, place in self._meshes.items()},
+            "collect_dp_rank": {name: place[1] for name, place in self._meshes.items()},
+        }
+
+    def set_dispatch_collect(
+        self,
+        mesh_name: str,
+        dispatch_dp_rank: Mapping[str, int],
+        collect_dp_rank: Mapping[str, bool],
+    ) -> None:
+        """Take, in the mesh `mesh_name`, the place of a worker that this one wraps.
+
+        ```python
+        self.set_dispatch_collect("actor", **self.engine.get_dispatch_collect())
+        ```
+        """
+        places = set(zip(dispatch_dp_rank.values(), collect_dp_rank.values()))
+        if len(places) != 1:
+            raise DataProtoError(
+                f"Mesh {mesh_name!r} needs one place for this worker, but was given "
+                f"{dict(dispatch_dp_rank)}. Pass just the mesh to copy, or use register_mesh."
+            )
+        self.register_mesh(mesh_name, *places.pop())
+
     def _register_dispatch_collect_info(
         self, mesh_name: str, dp_rank: int, is_collect: bool
     ) -> None:
         """verl's name for `register_mesh`."""
         self.register_mesh(mesh_name, dp_rank, is_collect)
+
+
+def methods_of(cls: type) -> dict[str, Any]:
+    """Every method of a class, by name."""
+    members = {name: inspect.getattr_static(cls, name) for name in dir(cls)}
+    unbound = {name: getattr(member, "__func__", member) for name, member in members.items()}
+    return {name: member for name, member in unbound.items() if callable(member)}

@@ -3,7 +3,6 @@
 The names here are the public interface; the modules behind them are private.
 """
 
-from dataproto import preload  # noqa: F401 (it must come first)
 from dataproto.container import DataProto, DataProtoConfig
 from dataproto.errors import DataProtoError
 from dataproto.functions import (

@@ -105,6 +105,16 @@ def count(rows: Rows) -> int:
     return len(range(rows.start, rows.stop, rows.step)) if isinstance(rows, slice) else len(rows)
 
 
+def positions(rows: Rows) -> np.ndarray:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, slice) else rows
+
+
+def positions_in(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Every position in the ranges that begin at `starts`, in order."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(lengths.sum())
+
+
 def take(column: Any, rows: Rows, index: Tensor | None = None) -> Any:
     """Some rows of a column: a view for a slice, a copy for positions (`index`, as a tensor)."""
     if isinstance(column, Tensor):

@@ -14,6 +14,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that start a Ray of their own come last, so that the shared one starts once."""
+    alone = {item.module for item in items if "no_shared_ray" in item.fixturenames}
+    items.sort(key=lambda item: item.module in alone)
+
+
 @pytest.fixture(scope="module", params=["local", "ray"])
 def backend(request):
     """Groups on "ray" share the Ray that the first of them starts."""

@@ -70,9 +70,12 @@ class Probe(Worker):
         return function(self, data)
 
     @register(Dispatch.DP_COMPUTE_METRIC, balance="cost")
-    def listed_balanced(self, data):
-        data.metrics.add("rank", self.rank)
-        return data
+    def listed_balanced(self, function, data):
+        return function(self, data)
+
+    @register(Dispatch.queue())
+    def queued(self, function, *args):
+        return function(self, *args)
 
     def unregistered(self):
         return self.rank
@@ -96,6 +99,23 @@ for _mode, _pad, _balance, _columns, _borrow in itertools.product(MODES, *[(Fals
 
 
 def echo(worker, data):
+    return data
+
+
+def measure(worker, data, key):
+    ids, real = data.batch["id"], data.row_mask
+    for kind in ("mean", "sum", "std", "max"):
+        data.metrics.add(f"{key}/{kind}", ids, mask=real, reduce=kind)
+    return data
+
+
+def sizes(worker, data):
+    return DataProto(metrics={"rows": len(data)})
+
+
+def fail_on(worker, data, *ranks):
+    if worker.rank in ranks:
+        raise KeyError("lost")
     return data
 
 

@@ -1,0 +1,109 @@
+"""Workers that run one after another in the caller's thread, behind the same serialization."""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from controller.backends.host import Host
+from controller.backends.process_state import ProcessState
+from controller.backends.protocol import OnReply, Placement
+from controller.transport.messages import Cause, Envelope, Failure
+from controller.transport.packet import Packed
+from controller.transport.store import PROCESS_STORE, Handle, Node, Store
+from controller.waiting import Watchable
+from controller.worker import acting_as
+
+_one_at_a_time = threading.RLock()  # The random generators are the whole process's.
+_is_inside_a_worker = ContextVar("is_inside_a_worker", default=False)
+
+
+class LocalBackend:
+    """The scheduler only queues messages. Whichever thread has submitted a call serves them."""
+
+    has_timeouts = False
+    store: Store = PROCESS_STORE
+
+    def __init__(self, placement: Placement) -> None:
+        self.nodes: Sequence[Node] = [None] * placement.size
+        self._hosts: list[Host] = []
+        self._states = [ProcessState() for _ in self.nodes]
+        self._sent: deque[tuple[int, Envelope, Sequence[Handle], OnReply]] = deque()
+        self._drivers: set[queue.SimpleQueue[Any]] = set()
+
+    @property
+    def workers(self) -> list[Any]:
+        return [host.workers.get("", host.workers) for host in self._hosts]
+
+    def start(self, classes: Mapping[str, type], seconds: float) -> None:
+        self._hosts = [Host(lambda: classes) for _ in self.nodes]
+
+    def send(
+        self, rank: int, envelope: Envelope, message: Sequence[Handle], on_reply: OnReply
+    ) -> None:
+        self._sent.append((rank, envelope, message, on_reply))
+        for news in self._drivers.copy():
+            news.put(None)
+
+    def drive(self, call: Watchable) -> None:
+        news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        try:
+            self._drivers.add(news)
+            call.watch(news.put)
+            while self._sent or not call.is_done:
+                if self._sent:
+                    self._serve_all()
+                else:
+                    news.get()
+        finally:
+            self._drivers.discard(news)
+
+    def check(self) -> None:
+        pass
+
+    def replace(self, rank: int) -> None:
+        raise AssertionError("A local worker can neither die nor time out.")
+
+    def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
+        return getattr(self._hosts[rank].workers[role], method)
+
+    def dead_ranks(self) -> list[int]:
+        return []
+
+    def stop(self, wait: bool = True) -> None:
+        for host in self._hosts:
+            host.close()
+
+    def _serve_all(self) -> None:
+        with _alone():
+            while self._sent:
+                on_reply, body = None, None
+                reply: Packed | Failure = _INTERRUPTED
+                try:
+                    rank, envelope, message, on_reply = self._sent.popleft()
+                    with acting_as(rank, len(self._hosts)), self._states[rank].entered():
+                        served, packed = self._hosts[rank].serve(envelope, message)
+                    body, reply = served and self.store.put(served), self.store.put(packed)
+                finally:
+                    if on_reply is not None:
+                        on_reply(reply, body)
+
+
+_INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """A worker that calls another group lends it its turn, also from its event loop's thread."""
+    if _is_inside_a_worker.get():
+        yield
+        return
+    with _one_at_a_time:
+        token = _is_inside_a_worker.set(True)
+        try:
+            yield
+        finally:
+            _is_inside_a_worker.reset(token)

@@ -1,0 +1,82 @@
+"""The class that Ray makes an actor of: a shell around a `Process`.
+
+Its functions are nested ones, which Ray sends by value. So nothing of this library is imported in
+the new process before `__init__`, which can pause the garbage collector for it.
+"""
+
+import gc
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+
+from controller.worker import methods_of
+
+
+def actor_class(name: str, classes: Mapping[str, type]) -> Any:
+    """Its handle also has the workers' own methods, as verl's do."""
+    namespace, is_async = _shell(), has_async_methods(classes)
+    for role, cls in classes.items():
+        for method in methods_of(cls):
+            if not method.startswith("__"):
+                namespace[direct_name(role, method)] = _forwarder(role, method, is_async)
+    if is_async:
+        namespace["dataproto_serve"] = _async_server()
+    return ray.remote(type(name, (), namespace))
+
+
+def has_async_methods(classes: Mapping[str, type]) -> bool:
+    methods = (method for cls in classes.values() for method in methods_of(cls).values())
+    return any(map(inspect.iscoroutinefunction, methods))
+
+
+def direct_name(role: str, method: str) -> str:
+    return f"{role}_{method}" if role else method
+
+
+def _shell() -> dict[str, Any]:
+    def __init__(self: Any, paths: tuple[Any, ...], rank: tuple[Any, ...] | None = None) -> None:
+        # Importing torch is most of a worker's start, and the collector would spend a third of
+        # that scanning its new objects. They live as long as the process, so they are frozen.
+        gc.disable()
+        module = importlib.import_module("controller.backends.ray.process")
+        gc.freeze()
+        gc.enable()
+        self._process = module.Process(paths)
+        if rank is not None:
+            self._process.become(*rank)
+
+    def dataproto_serve(self: Any, *arguments: Any) -> Any:
+        return self._process.serve(*arguments)
+
+    def dataproto_manage(self: Any, method: str, *args: Any) -> Any:
+        return getattr(self._process, method)(*args)
+
+    def dataproto_apply(self: Any, function: Callable[[Any], Any], value: Any) -> Any:
+        return function(value)
+
+    def dataproto_ping(self: Any) -> None:
+        """Fails if the process is gone."""
+
+    methods = __init__, dataproto_serve, dataproto_manage, dataproto_apply, dataproto_ping
+    return {method.__name__: method for method in methods}
+
+
+def _async_server() -> Callable[..., Any]:
+    async def dataproto_serve(self: Any, position: int, arguments: list[Any]) -> Any:
+        return await self._process.serve_async(position, arguments)
+
+    return dataproto_serve
+
+
+def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._process.host.workers[role], name)(*args, **kwargs)
+
+    async def async_method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        return await result if inspect.isawaitable(result) else result
+
+    return async_method if is_async else method

@@ -1,0 +1,101 @@
+"""Ray's object store, and the helper process on each node that cuts objects where they lie."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from controller.backends.ray.actor import actor_class
+from controller.backends.ray.environment import DriverPaths
+from controller.backends.ray.private import ray_session
+from controller.errors import ResourceError, WorkerDiedError, WorkerError
+from controller.transport.packet import Packed, size_of
+from controller.transport.store import Handle, Node
+
+STORE_FULL = (exceptions.ObjectStoreFullError, exceptions.OutOfDiskError)
+
+
+@functools.cache
+def store_of(session: object) -> RayStore:
+    return RayStore(session)
+
+
+class RayStore:
+    def __init__(self, session: object) -> None:
+        self.node: Node = ray.get_runtime_context().get_node_id()
+        self._session = session
+        self._cutters: dict[Node, Any] = {}
+        self._groups: set[object] = set()
+
+    @property
+    def is_running(self) -> bool:
+        return self._session == ray_session()
+
+    def check(self) -> None:
+        # Ray's own functions would quietly start a new Ray, and not on loopback.
+        if not self.is_running:
+            raise WorkerError("The Ray that this group ran on was shut down.")
+
+    def put(self, packed: Packed) -> Handle:
+        if isinstance(packed, bytes):
+            return packed
+        self.check()
+        try:
+            return ray.put(packed)
+        except STORE_FULL as error:
+            capacity = ray.cluster_resources().get("object_store_memory", 0)
+            raise ResourceError(
+                f"Ray's object store is full: {size_of(packed) / 1e6:.0f} MB were asked for, and "
+                f"it holds {capacity / 1e6:.0f} MB in all. Drop futures that are no longer needed, "
+                f"send fewer columns, or give Ray more object_store_memory.\n\n{error}"
+            ) from error
+
+    def get(self, handles: Sequence[Handle]) -> list[Packed]:
+        refs = [handle for handle in handles if not isinstance(handle, bytes)]
+        if not refs:
+            return list(handles)
+        self.check()
+        try:
+            values = iter(ray.get(refs))
+        except STORE_FULL as error:
+            raise ResourceError(f"Ray's object store has no room for a result: {error}") from error
+        except exceptions.RayError as error:
+            raise WorkerDiedError("A result was lost.", (), "", str(error)) from error
+        return [each if isinstance(each, bytes) else next(values) for each in handles]
+
+    def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
+        self.check()
+        return self._cutter(node).dataproto_apply.remote(function, handle)
+
+    def attach(self, group: object, nodes: Iterable[Node]) -> None:
+        """Start the cutters that a group will need, since each takes seconds to import torch."""
+        self._groups.add(group)
+        if len(involved := {self.node, *nodes}) > 1:
+            for node in involved:
+                self._cutter(node)
+
+    def detach(self, group: object) -> None:
+        self._groups.discard(group)
+        if not self._groups and self.is_running:
+            cutters, self._cutters = self._cutters, {}
+            for cutter in cutters.values():
+                cutter.__ray_terminate__.remote()  # after the cuts that it still has to make
+
+    def _cutter(self, node: Node) -> Any:
+        if (cutter := self._cutters.get(node)) is None:
+            options = {
+                "num_cpus": 0,
+                "max_restarts": -1,
+                "max_task_retries": 2,
+                "scheduling_strategy": NodeAffinitySchedulingStrategy(str(node), soft=True),
+            }
+            paths = tuple(DriverPaths.here(str(self.node), {}))
+            cutter = self._cutters[node] = (
+                actor_class("Cutter", {}).options(**options).remote(paths)
+            )
+        return cutter

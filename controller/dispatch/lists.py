@@ -1,0 +1,82 @@
+"""The modes that pass arguments whole: to every rank, by rank, or to rank 0."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from controller.dispatch.mode import Arguments, CallView, Mode, Plan, Returned, each_rank
+from controller.scheduling.records import Replica
+from controller.transport.values import Result, StoredValue, Summary, ValueList
+from dataproto import DataProtoError
+
+
+@dataclass(frozen=True, repr=False)
+class OneToAll(Mode):
+    """Every rank gets every argument."""
+
+    name: str = "ONE_TO_ALL"
+
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        return Plan([arguments] * call.size, each_rank(call.size))
+
+
+@dataclass(frozen=True, repr=False)
+class ByRank(Mode):
+    """Every argument is a list, and each rank gets its item."""
+
+    name: str = "DP_COMPUTE"
+    deals_lists = True
+
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        for place, value in arguments.items():
+            if not _is_by_rank(value, call.size, (list, tuple)):
+                raise DataProtoError(
+                    f"Argument {place!r} of {call.terms.method} must be a list of {call.size}, one "
+                    "a rank. To send all ranks the same, use Dispatch.ONE_TO_ALL."
+                )
+        lists = {place: _items(value) for place, value in arguments.items()}
+        tasks = [
+            {place: items[rank] for place, items in lists.items()} for rank in range(call.size)
+        ]
+        return Plan(tasks, each_rank(call.size))
+
+
+@dataclass(frozen=True, repr=False)
+class AllToAll(Mode):
+    """`ByRank` if every argument is a list with an item for each rank, and else `OneToAll`."""
+
+    name: str = "ALL_TO_ALL"
+    deals_lists = True
+
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        are_by_rank = all(_is_by_rank(value, call.size, (list,)) for value in arguments.values())
+        return (ByRank() if are_by_rank else OneToAll()).split(arguments, call)
+
+
+@dataclass(frozen=True, repr=False)
+class RankZero(Mode):
+    """Rank 0 alone gets every argument, and its result is the call's."""
+
+    name: str = "RANK_ZERO"
+
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        return Plan([arguments], [Replica((0,), 0)])
+
+    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+        return returned[0].result
+
+    def __repr__(self) -> str:
+        return "Execute.RANK_ZERO"
+
+
+def _is_by_rank(value: Any, size: int, sequences: tuple[type, ...]) -> bool:
+    if isinstance(value, ValueList):
+        return value.sequence in sequences and len(value.items) == size
+    summary = value.summary if isinstance(value, StoredValue) else Summary.of(value)
+    return summary.sequence in sequences and summary.length == size
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if isinstance(value, ValueList):
+        return value.items
+    return value.fetch() if isinstance(value, StoredValue) else value

@@ -1,0 +1,152 @@
+"""`Mode`, what every dispatch mode is, and the `Options` of a method."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from controller.dispatch.shards import Sharding
+from controller.scheduling.records import QueuePolicy, Replica, Terms
+from controller.transport.batch import StoredBatch
+from controller.transport.messages import Place
+from controller.transport.values import Result, StoredValue, ValueList
+from dataproto import DataProtoError
+from dataproto.transit import Key, ShardInfo
+
+# A batch is a `StoredBatch`. Any other argument is itself, or a `Result` that stands for it.
+Arguments = dict[Place, Any]
+
+
+class Execute(Enum):
+    """Which ranks run a method."""
+
+    ALL = auto()
+    """Those that its dispatch mode names."""
+    RANK_ZERO = auto()
+    """Rank 0 alone gets the arguments as they are, and its bare result is returned."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `register` was told of one method."""
+
+    dispatch_mode: Mode
+    execute_mode: Execute = Execute.ALL
+    blocking: bool = True
+    materialize_futures: bool = True
+    pad: bool = False
+    balance: Key | None = None
+    columns: tuple[Key, ...] | None = None
+    copy: bool = True
+    together: Key | None = None
+    pad_values: Mapping[Key, Any] = field(default_factory=dict)
+    totals: tuple[Key, ...] = ()
+    replay: bool = False
+
+    def summed_keys(self) -> list[Key]:
+        return [*self.totals, *([] if self.balance is None else [self.balance])]
+
+
+@dataclass
+class Plan:
+    """A call, split into tasks."""
+
+    tasks: list[Arguments]
+    replicas: Sequence[Replica]  # Task `i` goes to replica `i`, unless there are `pieces`.
+    pieces: Sequence[int] = ()  # For a queue: the tasks, in the order to start them.
+    sharding: Sharding | None = None  # which rows each task has
+    info: ShardInfo | None = None  # what every task's batches are told of the whole call
+
+
+class Returned(NamedTuple):
+    """The result of one task. `rank` is None if a fallback made it."""
+
+    result: StoredBatch | StoredValue
+    rank: int | None
+
+
+class CallView(Protocol):
+    """What a mode may know of the call that it splits. `collect` has `terms` and `options` only."""
+
+    terms: Terms
+    options: Options
+    size: int  # of the group
+    group: Any
+
+    def replicas(self, mesh: str | None) -> list[Replica]:
+        """The replicas of a mesh, by shard. With no mesh, each rank is one."""
+
+    def row_sums(self, key: Key, option: str) -> np.ndarray:
+        """The sum of each row of a column of the arguments, which `option` names."""
+
+    def row_groups(self, key: Key) -> list[np.ndarray]:
+        """The positions of the rows that have each value of a column, in first-seen order."""
+
+
+class Mode(ABC):
+    """How a call's arguments are split among ranks, and their results collected.
+
+    A new mode is a subclass with `split`, in a file of its own. Its instances can be given to
+    `register`.
+    """
+
+    name: str
+    takes: ClassVar[frozenset[str]] = frozenset({"replay"})  # of the options that not all modes do
+    deals_lists: ClassVar[bool] = False  # whether a list may hold an argument for each rank
+    passes_arguments_on: ClassVar[bool] = True  # so that they must fit the method's signature
+    mesh: str | None = None  # the mesh that `split` needs
+
+    @abstractmethod
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        """The tasks. No row is moved: a shard is `batch.take(rows)`."""
+
+    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+        """The call's result, from those of its collected tasks in order. By default, a list."""
+        return ValueList([each.result for each in returned.values()])
+
+    def part(
+        self, plan: Plan, task: int, returned: Returned, call: CallView
+    ) -> tuple[np.ndarray, Result]:
+        """One task's share of the input and of the result, for `as_completed`."""
+        return np.array([task]), returned.result
+
+    def queue_policy(self) -> QueuePolicy | None:
+        return None
+
+    def fall_back(self, piece: Any, error: BaseException) -> Any:
+        raise error
+
+    def with_options(self, options: Mapping[str, Any]) -> Mode:
+        """The same mode with other values for its own parameters."""
+        raise DataProtoError(f"{self!r} has no option {next(iter(options))!r}.")
+
+    def check(self, options: Options, is_async: bool | None) -> None:
+        """Refuse options that mean nothing here. `is_async` is None until the method is known."""
+        for name, purpose in _NOT_FOR_EVERY_MODE.items():
+            if getattr(options, name) and name not in self.takes:
+                raise DataProtoError(
+                    f"{name} has no meaning with {self!r}: it {purpose}. Drop one of the two."
+                )
+
+    def __repr__(self) -> str:
+        return f"Dispatch.{self.name}"
+
+
+def each_rank(size: int) -> list[Replica]:
+    return [Replica((rank,), rank) for rank in range(size)]
+
+
+_ROWS = "as Dispatch.DP_COMPUTE_PROTO and Dispatch.mesh(...) do with Execute.ALL"
+_NOT_FOR_EVERY_MODE = {
+    "pad": f"is for modes that give every rank one shard of the rows, {_ROWS}",
+    "balance": f"is for modes that split rows, {_ROWS}",
+    "together": f"is for modes that choose each rank's rows themselves, {_ROWS}",
+    "totals": f"is for modes that choose each rank's rows themselves, {_ROWS}",
+    "pad_values": f"is for modes that join the results into one batch, {_ROWS}",
+    "replay": "repeats a worker's own share of a call, and a queue gives no worker a fixed share",
+}

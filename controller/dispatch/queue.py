@@ -1,0 +1,94 @@
+"""`Dispatch.queue`: small pieces, each to whichever worker is free."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from controller.dispatch import rows as sharded
+from controller.dispatch.mode import Arguments, CallView, Execute, Mode, Options, Plan, Returned
+from controller.dispatch.shards import into_pieces
+from controller.errors import WorkerError
+from controller.scheduling.records import QueuePolicy
+from controller.transport.values import Result
+from dataproto import DataProto, DataProtoError
+from dataproto.transit import ShardInfo, whole_number
+
+Fallback = Callable[[DataProto, WorkerError], DataProto]
+
+
+@dataclass(frozen=True, repr=False)
+class Queue(Mode):
+    rows: int = 1
+    slots: int = 1
+    retries: int = 0
+    timeout: float | None = None
+    fallback: Fallback | None = None
+    mesh: str | None = None
+    name: str = "queue(...)"
+    takes = frozenset({"balance", "together", "totals", "pad_values"})
+
+    def __post_init__(self) -> None:
+        for name, least in (("rows", 1), ("slots", 1), ("retries", 0)):
+            whole_number(name, getattr(self, name), least)
+        is_time = isinstance(self.timeout, numbers.Real) and 0 < float(self.timeout) < math.inf
+        if self.timeout is not None and not is_time:
+            raise DataProtoError(f"timeout must be more than 0 seconds, not {self.timeout!r}.")
+        if self.fallback is not None and not callable(self.fallback):
+            raise DataProtoError(
+                f"fallback must be a function of (piece, error), not {self.fallback!r}."
+            )
+
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        options, batches = call.options, sharded.batches_to_split(arguments, call)
+        if not batches:
+            raise DataProtoError(
+                f"{call.terms.method} cuts a batch into pieces, but was given none. Pass a "
+                "DataProto, or the future of one."
+            )
+        groups = None if options.together is None else call.row_groups(options.together)
+        sharding = into_pieces(sharded.common_length(batches, call), self.rows, groups)
+        pieces = list(range(len(sharding.shards)))
+        if options.balance is not None:
+            costs = call.row_sums(options.balance, "balance")
+            pieces.sort(key=lambda piece: -costs[sharding.shards[piece].rows].sum())
+        info = ShardInfo(sharded.totals(batches, call), None, (), 0)
+        tasks = sharded.shard_arguments(arguments, sharding)
+        return Plan(tasks, call.replicas(self.mesh), pieces, sharding, info)
+
+    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+        return sharded.joined(plan, returned, {task: task for task in returned}, call, "piece")
+
+    def part(
+        self, plan: Plan, task: int, returned: Returned, call: CallView
+    ) -> tuple[np.ndarray, Result]:
+        return sharded.shard_and_result(plan, task, returned, call)
+
+    def queue_policy(self) -> QueuePolicy:
+        has_fallback = self.fallback is not None
+        return QueuePolicy(self.slots, self.retries, self.timeout, has_fallback, self.mesh)
+
+    def fall_back(self, piece: Any, error: BaseException) -> Any:
+        assert self.fallback is not None and isinstance(error, WorkerError)
+        return self.fallback(piece, error)
+
+    def with_options(self, options: Mapping[str, Any]) -> Mode:
+        own = {field.name for field in dataclasses.fields(self)} - {"name"}
+        if unknown := {name: value for name, value in options.items() if name not in own}:
+            return super().with_options(unknown)
+        return dataclasses.replace(self, **options)
+
+    def check(self, options: Options, is_async: bool | None) -> None:
+        super().check(options, is_async)
+        if options.execute_mode is not Execute.ALL:
+            raise DataProtoError(
+                "Execute.RANK_ZERO has no meaning with a queue, which chooses the rank itself."
+            )
+        if self.slots > 1 and is_async is False:
+            raise DataProtoError(
+                f"slots={self.slots} needs an `async def` method. Others run one at a time."
+            )

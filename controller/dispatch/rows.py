@@ -1,0 +1,234 @@
+"""The modes that give each replica one shard of the rows."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from controller.dispatch.mode import Arguments, CallView, Mode, Plan, Returned
+from controller.dispatch.shards import Shard, Sharding, into_shards
+from controller.errors import ResultError
+from controller.scheduling.records import Replica
+from controller.transport.batch import StoredBatch
+from controller.transport.values import Computed, Result, StoredValue, Summary, ValueList
+from dataproto import DataProtoError, transit
+from dataproto.transit import Key, ShardInfo
+
+
+@dataclass(frozen=True, repr=False)
+class Sharded(Mode):
+    """What `Rows` and `RowsToList` share: how rows are split."""
+
+    name: str
+    mesh: str | None = None
+    takes = frozenset({"pad", "balance", "together", "totals", "replay"})
+
+    def split(self, arguments: Arguments, call: CallView) -> Plan:
+        options, batches = call.options, batches_to_split(arguments, call)
+        if not batches and (types := _batch_like_types(arguments)):
+            warnings.warn(
+                f"{call.terms.method} splits batches by row, but its {types[0]} is no DataProto or "
+                "TensorDict. Nothing was split: every rank gets all of it.",
+                stacklevel=2,
+            )
+        replicas, length = call.replicas(self.mesh), common_length(batches, call)
+        costs = None if options.balance is None else call.row_sums(options.balance, "balance")
+        groups = None if options.together is None else call.row_groups(options.together)
+        sharding = into_shards(length, len(replicas), is_padded(batches, call), costs, groups)
+        # A rank with no rows is called all the same, as the method may hold a collective.
+        counted = [
+            replica if shard.real or not length else Replica(replica.ranks, None)
+            for replica, shard in zip(replicas, sharding.shards)
+        ]
+        shard_costs = [] if costs is None else [costs[shard.rows] for shard in sharding.shards]
+        info = ShardInfo(totals(batches, call), options.balance, shard_costs, 0)
+        return Plan(shard_arguments(arguments, sharding), counted, (), sharding, info)
+
+    def part(
+        self, plan: Plan, task: int, returned: Returned, call: CallView
+    ) -> tuple[np.ndarray, Result]:
+        return shard_and_result(plan, task, returned, call)
+
+
+@dataclass(frozen=True, repr=False)
+class Rows(Sharded):
+    """The results are joined into one batch."""
+
+    takes = Sharded.takes | {"pad_values"}
+
+    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+        return joined(plan, returned, {task: each.rank for task, each in returned.items()}, call)
+
+
+@dataclass(frozen=True, repr=False)
+class RowsToList(Sharded):
+    """The results are a list. Their rows, end to end, are in input order."""
+
+    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+        sharding = plan.sharding
+        assert sharding is not None
+        is_shuffled = sharding.order is not None and bool((np.diff(sharding.order) != 1).any())
+        for task, (result, rank) in returned.items():
+            shard = sharding.shards[task]
+            has_filler = shard.real < transit.count(shard.rows)
+            if (is_shuffled or has_filler) and _is_per_row(result, shard):
+                raise _refusal(call, rank, "a value for each row, but not as a batch")
+        results = [without_filler(plan, task, each, call) for task, each in returned.items()]
+        batches = [each for each in results if isinstance(each, StoredBatch) and each.has_columns]
+        if not is_shuffled or not batches:
+            return ValueList(results)
+        for batch, (_, rank) in zip(batches, returned.values()):
+            if not batch.fields.has_metrics_of(batches[0].fields):
+                raise _refusal(call, rank, "both rows and metrics of its own")
+        whole = joined(plan, returned, {task: each.rank for task, each in returned.items()}, call)
+        assert isinstance(whole, StoredBatch)
+        return ValueList(
+            [whole.take(rows) for rows in transit.even_slices(whole.length, len(results))]
+        )
+
+
+def batches_to_split(arguments: Arguments, call: CallView) -> list[StoredBatch]:
+    """The batches. A `TensorDict` that is meant as one, but cannot be split, raises."""
+    batches = [value for value in arguments.values() if isinstance(value, StoredBatch)]
+    for value in arguments.values():
+        size = _summary(value).tensordict_size
+        if size is not None and (size or not batches):
+            raise DataProtoError(
+                f"{call.terms.method} splits its batches by row, but was given a TensorDict of "
+                f"batch_size {size}. Build it with batch_size=[number_of_rows]."
+            )
+    return batches
+
+
+def common_length(batches: Iterable[StoredBatch], call: CallView) -> int:
+    lengths = {batch.length for batch in batches if batch.has_columns}
+    if len(lengths) > 1:
+        raise DataProtoError(
+            f"The batches given to {call.terms.method} have {sorted(lengths)} rows, so their "
+            "shards would not line up. Give them one length, or pass what is not split in "
+            "meta_info."
+        )
+    return lengths.pop() if lengths else 0
+
+
+def is_padded(batches: Iterable[StoredBatch], call: CallView) -> bool:
+    return any(call.options.pad or batch.fields.batch.is_padding_enabled() for batch in batches)
+
+
+def totals(batches: list[StoredBatch], call: CallView) -> dict[Key, int | float]:
+    found: dict[Key, int | float] = {}
+    for key in call.options.totals:
+        sums = call.row_sums(key, "totals")
+        masks = [b.row_mask for b in batches if b.row_mask is not None and b.length == len(sums)]
+        real = sums[np.logical_and.reduce(masks)] if masks else sums
+        found[key] = math.fsum(real) if real.dtype.kind == "f" else int(real.sum())
+    return found
+
+
+def shard_arguments(arguments: Arguments, sharding: Sharding) -> list[Arguments]:
+    batches = {p: v for p, v in arguments.items() if isinstance(v, StoredBatch) and v.has_columns}
+    return [
+        arguments | {place: batch.take(rows, real) for place, batch in batches.items()}
+        for rows, real in sharding.shards
+    ]
+
+
+def without_filler(
+    plan: Plan, task: int, returned: Returned, call: CallView
+) -> StoredBatch | StoredValue:
+    result, sharding = returned.result, plan.sharding
+    assert sharding is not None
+    if not (sharding.keeps_rows and isinstance(result, StoredBatch) and result.has_columns):
+        return result
+    rows, real = sharding.shards[task]
+    _check_rows(transit.count(rows), result.length, returned.rank, call)
+    return result if real == result.length else result.take(slice(0, real, 1))
+
+
+def shard_and_result(
+    plan: Plan, task: int, returned: Returned, call: CallView
+) -> tuple[np.ndarray, Result]:
+    assert plan.sharding is not None
+    return plan.sharding.shards[task].real_positions(), without_filler(plan, task, returned, call)
+
+
+def joined(
+    plan: Plan,
+    returned: Mapping[int, Returned],
+    numbers: Mapping[int, int | None],
+    call: CallView,
+    unit: str = "rank",
+) -> Result:
+    """The results as one batch in input order, or None. Errors call tasks by `numbers`."""
+    sharding, method = plan.sharding, call.terms.method
+    assert sharding is not None
+    if all(_summary(each.result).type_name == "NoneType" for each in returned.values()):
+        return Computed(None)
+    parts = {}
+    for task, each in returned.items():
+        part = without_filler(plan, task, each, call)
+        if not isinstance(part, StoredBatch):
+            raise ResultError(
+                f"{method} returned a {part.summary.type_name} {_where(each.rank)}, but its "
+                "results are concatenated. Return a DataProto (for numbers alone, "
+                "DataProto(metrics=...)), or a TensorDict with one batch dimension.",
+                _ranks(each.rank),
+                method,
+            )
+        parts[numbers[task] or 0] = part
+    if sharding.keeps_rows and any(part.has_columns for part in parts.values()):
+        for (task, each), part in zip(returned.items(), parts.values()):
+            if not part.has_columns:
+                _check_rows(transit.count(sharding.shards[task].rows), 0, each.rank, call)
+    try:
+        whole = StoredBatch.concat(parts, call.options.pad_values)
+    except DataProtoError as error:
+        problem = re.sub("Pass (pad_values)", r"Register the method with \1", str(error))
+        raise DataProtoError(f"In the results of {method}, one part a {unit}: {problem}") from None
+    return whole.take(sharding.order) if sharding.order is not None and whole.has_columns else whole
+
+
+def _check_rows(given: int, returned: int, rank: int | None, call: CallView) -> None:
+    if returned != given:
+        raise ResultError(
+            f"{call.terms.method} got {given} rows {_where(rank)} and returned {returned}. With "
+            "pad, balance, together or a batch's auto_padding it must return its shard's rows in "
+            "the order received, or only metrics. To filter rows, drop those.",
+            _ranks(rank),
+            call.terms.method,
+        )
+
+
+def _refusal(call: CallView, rank: int | None, returned: str) -> ResultError:
+    return ResultError(
+        f"{call.terms.method} returned {returned} {_where(rank)}. After pad, balance or together, "
+        "a list of such results cannot be put back as the input was. Return a DataProto, with "
+        "Dispatch.DP_COMPUTE_PROTO.",
+        _ranks(rank),
+        call.terms.method,
+    )
+
+
+def _is_per_row(result: StoredBatch | StoredValue, shard: Shard) -> bool:
+    summary = _summary(result)
+    return summary.sequence is not tuple and summary.length == transit.count(shard.rows)
+
+
+def _batch_like_types(arguments: Arguments) -> list[str]:
+    summaries = map(_summary, arguments.values())
+    return [summary.type_name for summary in summaries if summary.is_collection]
+
+
+def _summary(value: object) -> Summary:
+    return value.summary if isinstance(value, StoredValue) else Summary.of(value)
+
+
+def _where(rank: int | None) -> str:
+    return "in its fallback" if rank is None else f"on rank {rank}"
+
+
+def _ranks(rank: int | None) -> list[int]:
+    return [] if rank is None else [rank]

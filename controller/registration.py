@@ -1,0 +1,206 @@
+"""How a method declares the way it is called: `register` and `Dispatch`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from abc import ABCMeta
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final, Literal, TypedDict, Unpack, overload
+
+from controller.dispatch.lists import AllToAll, ByRank, OneToAll
+from controller.dispatch.mode import Execute, Mode, Options
+from controller.dispatch.queue import Fallback, Queue
+from controller.dispatch.rows import Rows, RowsToList
+from controller.method import checked_options
+from controller.signatures import ReturnsFuture, ReturnsList, ReturnsOne, TakesAnything
+from controller.worker import methods_of
+from dataproto.transit import Key
+
+_MARK = "_dataproto_options"
+
+AnyMode = Mode | Mapping[str, Callable[..., Any]]
+
+
+class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an instance of it)
+    """The dispatch modes: how a call's arguments reach the ranks, and their results come back."""
+
+    DP_COMPUTE_PROTO: Final = Rows("DP_COMPUTE_PROTO")
+    """Batches are split by row, other arguments go to every rank, and the results are joined."""
+    DP_COMPUTE_PROTO_WITH_FUNC: Final = Rows("DP_COMPUTE_PROTO_WITH_FUNC")
+    """verl's name for `DP_COMPUTE_PROTO` when the first argument is a function."""
+    DP_COMPUTE_METRIC: Final = RowsToList("DP_COMPUTE_METRIC")
+    """Batches are split by row, and the result is a list."""
+    ONE_TO_ALL: Final = OneToAll()
+    """Every rank gets the arguments, and the result is a list by rank."""
+    DP_COMPUTE: Final = ByRank()
+    """Each argument is a list by rank, and so is the result."""
+    ALL_TO_ALL: Final = AllToAll()
+    """`DP_COMPUTE` if every argument is a list with an item for each rank; else `ONE_TO_ALL`."""
+
+    @staticmethod
+    def mesh(name: str) -> Rows:
+        """`DP_COMPUTE_PROTO` over the shards that the workers declared with `register_mesh`."""
+        return Rows(f"mesh({name!r})", name)
+
+    @staticmethod
+    def queue(
+        rows: int = 1,
+        *,
+        slots: int = 1,
+        retries: int = 0,
+        timeout: float | None = None,
+        fallback: Fallback | None = None,
+        mesh: str | None = None,
+    ) -> Queue:
+        """Cut the batch into pieces, and give each to a worker that is free.
+
+        The results are joined in input order. The method must hold no collective, other than
+        within one replica of `mesh`. With `retries` or `fallback`, a worker that dies or hangs is
+        replaced while the others go on.
+
+        ```python
+        @register(Dispatch.queue(rows=1, slots=32, retries=2, timeout=300))
+        async def generate(self, prompts): ...
+        ```
+
+        Args:
+            rows: How many rows a piece has.
+            slots: How many pieces a worker runs at once. More than one needs an `async def`.
+            retries: How many more tries a piece gets if it raises, times out or loses its process.
+            timeout: The seconds that a try may take. The default is the group's `timeout`.
+            fallback: `fallback(piece, error)` makes the result of a piece that has no tries left.
+                It runs on the driver. Without one, the call raises.
+            mesh: A mesh that the workers have declared. A piece goes to all ranks of one replica.
+        """
+        return Queue(rows, slots, retries, timeout, fallback, mesh)
+
+
+Dispatch.register(Mode)  # type: ignore[type-abstract]
+
+
+class _Keywords(TypedDict, total=False):
+    pad: bool
+    balance: Key | None
+    columns: Iterable[Key] | None
+    copy: bool
+    together: Key | None
+    pad_values: Mapping[Key, Any] | None
+    totals: Iterable[Key] | None
+    replay: bool
+
+
+@overload
+def register(  # type: ignore[overload-overlap]
+    dispatch_mode: AnyMode = ...,
+    *,
+    execute_mode: Literal[Execute.RANK_ZERO],
+    blocking: Literal[True] = ...,
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> ReturnsOne: ...
+@overload
+def register(  # type: ignore[overload-overlap]
+    dispatch_mode: AnyMode,
+    execute_mode: Literal[Execute.RANK_ZERO],
+    blocking: Literal[True] = ...,
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> ReturnsOne: ...
+@overload
+def register(  # type: ignore[overload-overlap]
+    dispatch_mode: Rows | Queue,
+    execute_mode: Execute = ...,
+    blocking: Literal[True] = ...,
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> ReturnsOne: ...
+@overload
+def register(  # type: ignore[overload-overlap]
+    dispatch_mode: OneToAll | RowsToList,
+    execute_mode: Execute = ...,
+    blocking: Literal[True] = ...,
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> ReturnsList: ...
+@overload
+def register(
+    dispatch_mode: AnyMode = ...,
+    execute_mode: Execute = ...,
+    *,
+    blocking: Literal[False],
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> ReturnsFuture: ...
+@overload
+def register(
+    dispatch_mode: AnyMode = ...,
+    execute_mode: Execute = ...,
+    blocking: bool = ...,
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> TakesAnything: ...
+def register(
+    dispatch_mode: AnyMode = Dispatch.ALL_TO_ALL,
+    execute_mode: Execute = Execute.ALL,
+    blocking: bool = True,
+    materialize_futures: bool = True,
+    *,
+    pad: bool = False,
+    balance: Key | None = None,
+    columns: Iterable[Key] | None = None,
+    copy: bool = True,
+    together: Key | None = None,
+    pad_values: Mapping[Key, Any] | None = None,
+    totals: Iterable[Key] | None = None,
+    replay: bool = False,
+) -> Any:
+    """Make a worker's method callable on its group.
+
+    A combination of options that has no meaning raises `DataProtoError` here.
+
+    ```python
+    @register(Dispatch.DP_COMPUTE_PROTO, balance="attention_mask", totals=["response_mask"])
+    def update(self, data): ...
+    ```
+
+    Args:
+        dispatch_mode: A mode of `Dispatch`, or a dict of your own `dispatch_fn` and `collect_fn`.
+        execute_mode: With `Execute.RANK_ZERO`, only rank 0 is called.
+        blocking: With False, a call returns a `DataProtoFuture`, as `submit` always does.
+        materialize_futures: With False, a future reaches the method as an object with `get()`.
+        pad: Give the shards equal sizes. Filler rows have `row_mask` False and leave the result.
+        balance: Give the shards near-equal sums of this column. The result is in input order.
+        columns: Only these columns travel.
+        copy: With False, the method only reads its batches, and gets the store's own memory.
+        together: Rows with one value in this column go to one rank or piece.
+        pad_values: Results of different widths are right-padded with these values when joined.
+        totals: Columns whose sum over the whole call the method can read with `data.total`.
+        replay: Repeat the last call of this method on a worker that is replaced or restarted.
+    """
+    options = checked_options(dict(locals()), is_async=None)
+
+    def mark(method: Any) -> Any:
+        if hasattr(method, _MARK):  # Registered under another name, whose options must stay.
+            method = _alias(method)
+        function = getattr(method, "__func__", method)
+        options.dispatch_mode.check(options, inspect.iscoroutinefunction(function))
+        setattr(function, _MARK, options)
+        return method
+
+    return mark
+
+
+def registered(cls: type) -> dict[str, Options]:
+    marks = {name: getattr(method, _MARK, None) for name, method in methods_of(cls).items()}
+    return {name: options for name, options in marks.items() if isinstance(options, Options)}
+
+
+def _alias(method: Callable[..., Any]) -> Callable[..., Any]:
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        return await method(*args, **kwargs)
+
+    return functools.wraps(method)(awaiting if inspect.iscoroutinefunction(method) else plain)

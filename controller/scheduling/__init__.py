@@ -1,0 +1,1 @@
+"""When a call is sent, and to whom: order, slots, retries, timeouts and faults."""

@@ -1,0 +1,143 @@
+"""What the schedule knows of calls and workers.
+
+A call is made of *tasks*. An ordinary call has one task a replica, and sends them all at once. A
+queue call's tasks are its *pieces*, each of which goes to whichever replica is free. One sending,
+of an ordinary call or of a piece, is an *attempt*.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from controller.transport.messages import Failure
+
+Order = tuple[float, ...]  # Calls are sent in the order of these.
+
+
+class Replica(NamedTuple):
+    """Ranks that get the same task, and the one whose result counts, if any does."""
+
+    ranks: Sequence[int]
+    collector: int | None
+
+
+class QueuePolicy(NamedTuple):
+    slots: int = 1
+    retries: int = 0
+    timeout: float | None = None
+    has_fallback: bool = False
+    mesh: str | None = None
+
+    @property
+    def outlives_a_worker(self) -> bool:
+        return (self.retries > 0 or self.has_fallback) and self.mesh is None
+
+
+class Terms(NamedTuple):
+    """What is known of a call when it is made."""
+
+    role: str | None
+    method: str
+    order: Order
+    is_async: bool = False
+    replay: bool = False
+    queue: QueuePolicy | None = None
+
+
+class Work(NamedTuple):
+    """What is known of a call once it is planned."""
+
+    replicas: Sequence[Replica]  # For an ordinary call, task `i` goes to replica `i`.
+    pieces: Sequence[int] = ()  # A queue call's tasks, in the order to start them.
+
+
+class Stage(Enum):
+    AWAITING_INPUTS = auto()
+    AWAITING_PLAN = auto()
+    PLANNING = auto()
+    READY = auto()
+    SENT = auto()  # Of a queue call, every piece has been given out once.
+    ENDED = auto()
+
+
+@dataclass(eq=False)
+class CallState:
+    call: Any  # The schedule only hands it back.
+    terms: Terms
+    stage: Stage = Stage.AWAITING_INPUTS
+    replicas: Sequence[Replica] = ()
+    unsent: deque[int] = field(default_factory=deque)  # pieces
+    unfinished: int = 0  # pieces
+
+    def tasks_by_rank(self) -> dict[int, int]:
+        tasks = {rank: n for n, replica in enumerate(self.replicas) for rank in replica.ranks}
+        return dict(sorted(tasks.items()))
+
+
+@dataclass(eq=False)
+class Piece:
+    state: CallState
+    task: int
+    failures: int = 0
+    runs_alone: bool = False  # after a death, so that another tells which piece is to blame
+    failed_on: int | None = None
+
+
+@dataclass(eq=False)
+class Attempt:
+    number: int
+    state: CallState
+    tasks: dict[int, int]  # by rank
+    collectors: frozenset[int | None]
+    piece: Piece | None = None
+    is_replay: bool = False
+    waiting: set[int] = field(default_factory=set)  # the ranks that have not answered
+    failures: dict[int, Failure] = field(default_factory=dict)
+    answer: Any = None  # a piece's, until its whole replica has succeeded
+    is_given_up: bool = False
+    deadline: float | None = None
+
+    @property
+    def may_hold_a_collective(self) -> bool:
+        return not self.is_replay and (self.piece is None or len(self.tasks) > 1)
+
+
+@dataclass(eq=False)
+class WorkerState:
+    life: int = 0  # how many times it has been replaced
+    running: dict[Attempt, None] = field(default_factory=dict)  # in the order sent
+    blocking: int = 0  # how many of those leave room for no piece
+    async_pieces: Counter[Hashable] = field(default_factory=Counter)  # by method
+    last_piece: int = -1  # the number of the last attempt of a piece
+    settled: int = -1  # see `Envelope`
+    in_process_group: bool = False
+    # While it is being replaced:
+    replays: deque[CallState] | None = None  # what it has yet to repeat
+    backlog: list[Attempt] = field(default_factory=list)  # the calls that wait for it
+    losses: int = 0  # deaths in a row that no piece was to blame for
+
+    def begin(self, attempt: Attempt) -> None:
+        self.running[attempt] = None
+        self._count(attempt, 1)
+
+    def end(self, attempt: Attempt) -> None:
+        del self.running[attempt]
+        self._count(attempt, -1)
+
+    def has_room(self, terms: Terms, runs_alone: bool) -> bool:
+        """Whether a piece of such a call would start at once."""
+        if self.replays is not None or self.blocking or (runs_alone and self.running):
+            return False
+        slots = terms.queue.slots if terms.queue else 1
+        return self.async_pieces[terms.role, terms.method] < slots
+
+    def _count(self, attempt: Attempt, change: int) -> None:
+        terms, piece = attempt.state.terms, attempt.piece
+        if not terms.is_async or (piece is not None and piece.runs_alone):
+            self.blocking += change
+        elif piece is not None:
+            self.async_pieces[terms.role, terms.method] += change

@@ -1,0 +1,107 @@
+"""A worker's end of a call: a message into arguments, and the method's result into a reply."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from controller.transport.blocks import pack_block, sums_of
+from controller.transport.fields import WorkerFields
+from controller.transport.messages import ArgumentAt, BatchAt, BatchHeader, ListAt, Place, Request
+from controller.transport.packet import Packed, pack, pickling, size_of, unpack
+from controller.transport.reads import decoded, gathered
+from controller.transport.values import Summary
+from dataproto import DataProtoError, transit
+
+
+class Arrived:
+    """What a method with `materialize_futures=False` gets in place of a future."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get(self, timeout: float | None = None) -> Any:
+        return self._value
+
+
+class Inbox:
+    """One message."""
+
+    def __init__(self, message: Sequence[Packed]) -> None:
+        self.request: Request = unpack(message[0], borrow=True)
+        self.rows = self.bytes = 0  # of what has been read
+        self._task, self._places = pickle.loads(message[1])  # type: ignore[arg-type]
+        self._objects = message[2:]
+        self._borrowed: list[tuple[transit.Key, Tensor, int]] = []
+
+    def arguments(self) -> dict[Place, Any]:
+        self._fields = WorkerFields(self.request.shared)
+        arguments = {place: self._read(at) for place, at in self._places.items()}
+        for place in arguments.keys() & self.request.invocation.as_futures:
+            arguments[place] = Arrived(arguments[place])
+        return arguments
+
+    def written(self) -> list[transit.Key]:
+        """The borrowed columns that have been changed in place."""
+        return [key for key, tensor, version in self._borrowed if tensor._version != version]
+
+    def answer(self, result: Any) -> tuple[BatchHeader | Summary, Packed]:
+        """What the driver is told of the result, and its body."""
+        if written := self.written():
+            raise DataProtoError(
+                f"The method is registered with copy=False, but changed {written} in place. "
+                "Clone what it changes, or drop copy=False."
+            )
+        if self.request.info is not None:
+            result = transit.as_result(result)
+        with pickling("The result"):
+            if not transit.is_batch(result):
+                return Summary.of(result), pack(result)
+            schema, length, columns, fields, row_mask = transit.take_apart(result)
+            body, sizes = pack_block(columns)
+            keys = () if isinstance(body, bytes) else self.request.summed_keys
+            sent, sums = self._fields.send(fields), sums_of(schema, columns, keys)
+        return BatchHeader(schema, length, sent, row_mask, sizes, sums), body
+
+    def _read(self, at: ArgumentAt) -> Any:
+        if isinstance(at, BatchAt):
+            return self._batch(at)
+        if isinstance(at, ListAt):
+            return at.sequence(map(self._read, at.items))
+        self.bytes += size_of(self._objects[at])
+        return unpack(self._objects[at])
+
+    def _batch(self, at: BatchAt) -> Any:
+        schema, sent = self.request.batches[at.number]
+        borrow, info = self.request.invocation.borrow, self.request.info
+        reads = [gathered(read, self._objects) for read in at.reads]
+        columns = decoded(schema, reads, borrow)
+        self.rows = self.rows or at.length
+        self.bytes += sum([transit.size_of(each) for read in reads for each in read.values()])
+        for column, values in columns.items():
+            if not borrow:
+                _unshare_objects(values)
+            elif isinstance(values, np.ndarray):
+                values.flags.writeable = False
+            elif isinstance(values, Tensor):  # torch cannot refuse a write, but it counts them.
+                self._borrowed.append((transit.key_of(column), values, values._version))
+        info = info._replace(shard=self._task) if info is not None and columns else None
+        fields = self._fields.receive(sent)
+        return transit.put_together(schema, at.length, columns, fields, at.row_mask, info)
+
+
+def _unshare_objects(column: Any) -> None:
+    """Give each row its own objects, which `repeat` and padding leave shared.
+
+    Otherwise a change to one row would reach just those copies that are in the same shard.
+    """
+    if not isinstance(column, np.ndarray) or column.dtype != object:
+        return
+    if not set(map(type, column.flat)) <= transit.ATOMS:
+        seen = set()
+        for index, value in enumerate(column.flat):
+            if id(value) in seen and type(value) not in transit.ATOMS:
+                column[np.unravel_index(index, column.shape)] = unpack(pack(value))
+            seen.add(id(value))

@@ -1,0 +1,111 @@
+"""What a driver and a worker's process say to each other.
+
+A message to a rank is a list: the call's `Request`, the rank's `Assignment`, and then the objects
+that the assignment refers to by number. The answer is a small `Reply`, which goes to the driver,
+and a body, which stays in the object store until someone needs it.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from controller.transport.fields import SentFields, SharedValues
+from controller.transport.packet import Packed
+from controller.transport.reads import Read
+from controller.transport.values import Summary
+from dataproto.transit import Column, Key, Schema, ShardInfo
+
+Place = int | str  # of an argument: its position or its keyword
+
+
+class Invocation(NamedTuple):
+    """What a worker is to run, and how."""
+
+    role: str | None  # With None, `method` is a function of the whole process's `Host`.
+    method: str | Callable[..., Any]  # A function is called with the worker.
+    borrow: bool = False  # `copy=False`
+    as_futures: tuple[Place, ...] = ()  # `materialize_futures=False`
+    timeout: float | None = None  # after which an async piece is cancelled
+    is_traced: bool = False
+
+
+class Request(NamedTuple):
+    """What all the ranks of a call are told."""
+
+    invocation: Invocation
+    batches: list[tuple[Schema, SentFields]]
+    shared: SharedValues
+    info: ShardInfo | None  # if the call splits rows
+    summed_keys: list[Key]
+
+
+class BatchAt(NamedTuple):
+    number: int  # in `Request.batches`
+    length: int
+    reads: list[Read]
+    row_mask: np.ndarray | None
+
+
+class ListAt(NamedTuple):
+    sequence: type
+    items: list["ArgumentAt"]
+
+
+ArgumentAt = int | BatchAt | ListAt  # A number is that of the object that holds a value.
+Assignment = tuple[int, dict[Place, ArgumentAt]]  # the task's number, and its arguments
+
+
+class Envelope(NamedTuple):
+    """What is known only when a message is sent."""
+
+    number: int  # of this sending, in the group's order
+    # The last failure on this rank whose call has ended on all ranks. None for a task that runs
+    # on one rank by itself, and so can be in no collective.
+    settled: int | None
+    is_collected: bool
+
+
+class Cause(Enum):
+    RAISED = auto()
+    TIMED_OUT = auto()  # and was cancelled
+    DIED = auto()
+    INPUT_LOST = auto()
+    STORE_FULL = auto()
+
+
+class Failure(NamedTuple):
+    cause: Cause
+    summary: str
+    traceback: str = ""
+    exception: Packed | None = None
+    wrote_to_store: bool = False
+
+
+class BatchHeader(NamedTuple):
+    """All of a returned batch but its rows."""
+
+    schema: Schema
+    length: int
+    fields: SentFields
+    row_mask: np.ndarray | None
+    sizes: dict[Column, int]
+    sums: dict[Column, np.ndarray]
+
+
+class Timing(NamedTuple):
+    """One run of a method, for a trace."""
+
+    start: float
+    end: float
+    rows: int
+    bytes_in: int
+    bytes_out: int
+
+
+class Reply(NamedTuple):
+    result: BatchHeader | Summary | Failure
+    small_body: bytes | None = None  # A body that is cheaper to send along than to store.
+    in_process_group: bool = False
+    timing: Timing | None = None

@@ -1,0 +1,105 @@
+"""The driver's end of a call: arguments into messages, and replies into results."""
+
+import pickle
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from controller.transport import blocks
+from controller.transport.batch import StoredBatch
+from controller.transport.blocks import Block, pack_block
+from controller.transport.fields import DriverFields, SentFields
+from controller.transport.messages import (
+    ArgumentAt,
+    BatchAt,
+    BatchHeader,
+    Invocation,
+    ListAt,
+    Place,
+    Reply,
+    Request,
+)
+from controller.transport.packet import pack
+from controller.transport.reads import ReadPlanner
+from controller.transport.store import Handle, Node, Store, StoredObject, unpickling
+from controller.transport.values import StoredValue, Summary, ValueList
+from dataproto.transit import Schema, ShardInfo
+
+Message = list[Handle]
+
+
+class Outbox:
+    """Serializes all of a call before any of it is sent, so that no call is half made."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._fields = store, DriverFields()
+
+    def messages(
+        self,
+        invocation: Invocation,
+        tasks: Sequence[Mapping[Place, Any]],
+        nodes: Sequence[Set[Node]],
+        info: ShardInfo | None,
+    ) -> list[Message]:
+        """A message for each task's arguments, which will be read on one of the task's `nodes`."""
+        writer = _Writer(self._store, self._fields)
+        own = [writer.assign(number, *task) for number, task in enumerate(zip(tasks, nodes))]
+        summed_keys = list(blocks.summed_keys)
+        request = Request(invocation, writer.batches, self._fields.shared, info, summed_keys)
+        shared = self._store.put(pack(request))
+        return [[shared, *each] for each in own]
+
+    def result(self, reply: Reply, body: StoredObject) -> StoredBatch | StoredValue:
+        header = reply.result
+        if reply.small_body is not None:
+            body = body._replace(handle=reply.small_body)
+        if isinstance(header, Summary):
+            return StoredValue(body, header)
+        assert isinstance(header, BatchHeader)
+        with unpickling([body]):
+            fields = self._fields.receive(header.fields)
+        block = Block(header.length, header.sizes, stored=body, sums=header.sums)
+        held_in = [block] if header.sizes else []
+        return StoredBatch.in_blocks(header.schema, header.length, held_in, fields, header.row_mask)
+
+
+class _Writer:
+    """Whatever several tasks are given is serialized once."""
+
+    def __init__(self, store: Store, fields: DriverFields) -> None:
+        self.batches: list[tuple[Schema, SentFields]] = []
+        self._store, self._fields = store, fields
+        self._batch_numbers: dict[tuple[int, int], int] = {}
+        self._values: dict[int, StoredObject] = {}
+
+    def assign(self, number: int, arguments: Mapping[Place, Any], nodes: Set[Node]) -> Message:
+        planner = ReadPlanner(self._store, nodes)
+        places = {place: self._argument(value, planner) for place, value in arguments.items()}
+        handles = [
+            each.handle if isinstance(each, StoredObject) else self._store.put(pack_block(each)[0])
+            for each in planner.objects
+        ]
+        return [pickle.dumps((number, places), protocol=5), *handles]
+
+    def _argument(self, value: Any, planner: ReadPlanner) -> ArgumentAt:
+        if isinstance(value, StoredBatch):
+            reads = [planner.read(each) for each in value.locations if each.runs]
+            return BatchAt(self._number_of(value), value.length, reads, value.row_mask)
+        if isinstance(value, ValueList):
+            return ListAt(value.sequence, [self._argument(item, planner) for item in value.items])
+        if id(value) not in self._values:
+            self._values[id(value)] = self._stored(value)
+        return planner.add(self._values[id(value)])
+
+    def _number_of(self, batch: StoredBatch) -> int:
+        key = id(batch.schema), id(batch.fields)  # The shards of one batch share both.
+        if key not in self._batch_numbers:
+            self._batch_numbers[key] = len(self.batches)
+            self.batches.append((batch.schema, self._fields.send(batch.fields)))
+        return self._batch_numbers[key]
+
+    def _stored(self, value: Any) -> StoredObject:
+        if not isinstance(value, StoredValue):
+            return StoredObject.put(self._store, pack(value))
+        if value.stored.store is self._store:
+            return value.stored
+        return StoredObject.put(self._store, value.stored.get())

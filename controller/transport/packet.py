@@ -1,0 +1,120 @@
+"""Any value as bytes, with its large buffers kept apart so that they are not copied into them."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, SupportsIndex
+
+import cloudpickle
+from tensordict import TensorDict
+from torch import Tensor
+
+from controller.errors import ResourceError, WorkerError
+from dataproto import DataProtoError, transit
+
+LARGE = 64 << 10  # Below this, a buffer costs less to copy than to keep apart.
+
+
+class Packet:
+    __slots__ = ("buffers", "data", "handles")
+
+    def __init__(self, data: Any, buffers: list[Any], handles: list[Any]) -> None:
+        self.data, self.buffers, self.handles = data, buffers, handles
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        wrap: Any = pickle.PickleBuffer if int(protocol) >= 5 else bytes
+        return Packet, (wrap(self.data), [wrap(each) for each in self.buffers], self.handles)
+
+
+# Bytes if the value is small, which is Ray's quickest path. A `Packet` may share memory with the
+# value that it was made of, until a backend has `put` it.
+Packed = bytes | Packet
+
+
+def pack(value: Any, self_contained: bool = False) -> Packed:
+    file, buffers = io.BytesIO(), []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if self_contained or memoryview(buffer).nbytes < LARGE:
+            return True
+        buffers.append(buffer.raw())
+        return False
+
+    pickler = _Pickler(file, protocol=5, buffer_callback=stays_inside)
+    handles = pickler.handles = []
+    pickler.dump(value)
+    data = file.getvalue()
+    return Packet(data, buffers, handles) if buffers or handles or len(data) >= LARGE else data
+
+
+def unpack(packed: Packed, borrow: bool = False) -> Any:
+    """The value, in memory of its own. With `borrow`, its large buffers are left where they are."""
+    if isinstance(packed, bytes):
+        return pickle.loads(packed)
+    buffers = packed.buffers if borrow else map(transit.private_copy, packed.buffers)
+    if not packed.handles:
+        return pickle.loads(packed.data, buffers=buffers)
+    unpickler = _Unpickler(io.BytesIO(packed.data), buffers=buffers)
+    unpickler.handles = packed.handles
+    return unpickler.load()
+
+
+def detached(packed: Packed) -> Packed:
+    """The same, sharing no memory with the value that it was made of."""
+    if isinstance(packed, bytes):
+        return packed
+    return Packet(packed.data, [*map(transit.private_copy, packed.buffers)], packed.handles)
+
+
+def same_bytes(a: Packed, b: Packed) -> bool:
+    """For packets that are self-contained."""
+    if isinstance(a, Packet) and isinstance(b, Packet):
+        return bytes(a.data) == bytes(b.data) and a.handles == b.handles
+    return a == b
+
+
+def size_of(packed: Packed) -> int:
+    parts = [packed] if isinstance(packed, bytes) else [packed.data, *packed.buffers]
+    return sum(memoryview(part).nbytes for part in parts)
+
+
+@contextmanager
+def pickling(what: str) -> Iterator[None]:
+    """Say what it was that could not be pickled."""
+    try:
+        yield
+    except (DataProtoError, ResourceError, WorkerError):
+        raise
+    except Exception as error:
+        raise DataProtoError(f"{what} cannot be pickled: {error}") from error
+
+
+def _handle(index: int) -> Any:
+    raise pickle.UnpicklingError("A Ray handle can be read only from the packet that holds it.")
+
+
+class _Pickler(cloudpickle.Pickler):
+    handles: list[Any]
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is Tensor:
+            return transit.reduce_tensor(obj)
+        if kind is TensorDict:
+            return transit.reduce_tensordict(obj)
+        if kind is type and obj.__module__.startswith(("controller.", "dataproto.")):
+            return NotImplemented  # By name, without cloudpickle's slow look at whether it can.
+        if kind.__name__ in ("ObjectRef", "ActorHandle") and kind.__module__.startswith("ray"):
+            # Ray must see these itself, to keep what they refer to alive.
+            self.handles.append(obj)
+            return _handle, (len(self.handles) - 1,)
+        return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    handles: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.handles.__getitem__ if found is _handle else found

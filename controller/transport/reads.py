@@ -1,0 +1,156 @@
+"""Reading rows from blocks: the driver works out what a process needs, which then gathers it."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from controller.transport.blocks import Block, Columns, Ranges, cut, open_block
+from controller.transport.locations import Conversion, Locations
+from controller.transport.packet import Packed
+from controller.transport.store import Node, Store, StoredObject
+from dataproto import transit
+from dataproto.transit import Column, Schema, Span
+
+MAPPED_BYTES = 1 << 20  # A share this large is cheaper to map from one object than to store apart.
+_NEARLY_ALL = 0.9  # of a block's bytes: cutting off the rest would save too little
+_TINY_BYTES = 4 << 10
+
+
+class Read(NamedTuple):
+    """How to gather some columns. A span is the number of one of `parts`, and rows of it."""
+
+    columns: tuple[Column, ...]
+    parts: list[tuple[list[int], tuple[Conversion, ...]]]  # the objects that hold each
+    spans: list[Span]
+
+
+class ReadPlanner:
+    """Lists the objects that one process must be given. Reads refer to them by number.
+
+    The reader is on one of `nodes`, and uses `store`; with no store, it is the driver itself.
+    """
+
+    def __init__(self, store: Store | None = None, nodes: Set[Node] = frozenset()) -> None:
+        self.objects: list[StoredObject | Columns] = []
+        self._store, self._nodes = store, nodes
+
+    def add(self, source: StoredObject | Columns) -> int:
+        self.objects.append(source)
+        return len(self.objects) - 1
+
+    def read(self, locations: Locations) -> Read:
+        wanted: dict[tuple[Block, tuple[Conversion, ...]], list[tuple[int, int]]] = {}
+        for block, start, stop, conversions in locations.runs:
+            wanted.setdefault((block, conversions), []).append((start, stop))
+        parts: list[tuple[list[int], tuple[Conversion, ...]]] = []
+        found = {}
+        for (block, conversions), ranges in wanted.items():
+            block.check()
+            sources, kept = self._sources(block, locations.columns, ranges)
+            found[block, conversions] = len(parts), None if kept is None else _Renumbering(kept)
+            parts.append(([self.add(source) for source in sources], conversions))
+        spans = []
+        for block, start, stop, conversions in locations.runs:
+            part, renumbering = found[block, conversions]
+            shift = 0 if renumbering is None else renumbering.shift(start)
+            spans.append((part, start + shift, stop + shift))
+        return Read(locations.columns, parts, spans)
+
+    def _sources(
+        self, block: Block, columns: Sequence[Column], ranges: Ranges
+    ) -> tuple[Sequence[StoredObject | Columns], Ranges | None]:
+        """What holds these rows and little else, and which rows that is (None for all)."""
+        store, kept = self._store, _merged(ranges)
+        share = sum([stop - start for start, stop in kept]) / block.length
+        size, total = sum([block.sizes[c] for c in columns]), sum(block.sizes.values())
+        is_nearly_all = share == 1 and size >= _NEARLY_ALL * total
+
+        if block.held is not None:
+            if store is None:
+                return [block.held], None
+            is_flat = all(map(transit.is_flat, block.held.values()))
+            if not (is_flat and share * size > MAPPED_BYTES and self._nodes <= {store.node}):
+                return [cut(block.held, columns, kept)], kept
+            if block.stored is None or block.stored.store is not store:
+                block.put(store)
+
+        stored = block.stored
+        assert stored is not None
+        is_inline = isinstance(stored.handle, bytes)
+        if store is None:
+            is_near = is_inline or stored.node == stored.store.node
+        elif is_inline and (is_nearly_all or total < _TINY_BYTES):
+            is_near = True
+        elif is_inline or stored.store is not store:
+            return [cut(block.open(columns, kept), columns, kept)], kept
+        else:
+            is_near = self._nodes <= {stored.node}
+        # On its own node an object is mapped, so what is not read costs nothing.
+        if is_near or is_nearly_all:
+            return [stored], None
+        return block.cut_in_place(columns, kept), kept
+
+
+def gathered(read: Read, objects: Sequence[Packed | Columns]) -> Columns:
+    """The read's columns. Rows are copied once, or not at all if they already lie in order."""
+    ranges: list[list[tuple[int, int]]] = [[] for _ in read.parts]
+    for part, start, stop in read.spans:
+        ranges[part].append((start, stop))
+    parts = []
+    for (holders, conversions), wanted in zip(read.parts, ranges):
+        opened: Columns = {}
+        for holder in map(objects.__getitem__, holders):
+            opened |= (
+                holder if isinstance(holder, dict) else open_block(holder, read.columns, wanted)
+            )
+        for column, form, pad_values in conversions:
+            if column in read.columns:
+                opened[column] = transit.converted(column, opened[column], form, dict(pad_values))
+        parts.append(opened)
+    return {c: transit.gather(c, [part[c] for part in parts], read.spans) for c in read.columns}
+
+
+def decoded(schema: Schema, reads: Sequence[Columns], borrow: bool) -> dict[Column, Any]:
+    """The columns of one batch. One that was read from two places must be the same in both."""
+    columns: dict[Column, transit.Encoded] = {}
+    for read in reads:
+        for column in read.keys() & columns.keys():
+            ours, theirs = (
+                transit.decode({column: each[column]}, True) for each in (columns, read)
+            )
+            if not transit.equal(ours, theirs):
+                raise transit.unequal_in_union(column)
+        columns = read | columns
+    return transit.decode(columns if reads else _no_rows(schema.forms), borrow)
+
+
+def _no_rows(forms: Mapping[Column, transit.Form]) -> Columns:
+    return {column: transit.with_no_rows(form) for column, form in forms.items()}
+
+
+def _merged(ranges: Ranges) -> Ranges:
+    """The same rows, each once and in order."""
+    if len(ranges) == 1:
+        return ranges
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+class _Renumbering:
+    """Where a block's rows are in a cut of it."""
+
+    def __init__(self, kept: Ranges) -> None:
+        self._starts = [start for start, _ in kept]
+        self._firsts = [0, *itertools.accumulate([stop - start for start, stop in kept])]
+
+    def shift(self, row: int) -> int:
+        index = bisect.bisect_right(self._starts, row) - 1
+        return self._firsts[index] - self._starts[index]

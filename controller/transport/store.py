@@ -1,0 +1,94 @@
+"""The object store, as the driver sees it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from controller.errors import ResourceError, ResultError, WorkerDiedError, WorkerError, name_ranks
+from controller.transport.packet import Packed, Packet
+from dataproto import DataProtoError
+
+Handle = Any  # What a store gives for a packed value. Small values are their own handles, as bytes.
+Node = str | None
+
+
+class Store(Protocol):
+    node: Node  # the driver's
+
+    def put(self, packed: Packed) -> Handle:
+        """Keep a snapshot, for as long as its handle lives."""
+
+    def get(self, handles: Sequence[Handle]) -> list[Packed]: ...
+
+    def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
+        """Keep `function` of an object too. It runs on the object's `node`, and in no worker."""
+
+
+class ProcessStore:
+    """A store in this process's own memory."""
+
+    node: Node = None
+
+    def put(self, packed: Packed) -> Handle:
+        if isinstance(packed, bytes):
+            return packed
+        # As bytes, the buffers are read-only, like those in Ray's store.
+        return Packet(bytes(packed.data), [bytes(each) for each in packed.buffers], packed.handles)
+
+    def get(self, handles: Sequence[Handle]) -> list[Packed]:
+        return list(handles)
+
+    def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
+        return self.put(function(handle))
+
+
+PROCESS_STORE: Store = ProcessStore()
+
+
+class StoredObject(NamedTuple):
+    """A packed value, where it lies, and which call returned it."""
+
+    store: Store
+    handle: Handle
+    node: Node
+    method: str = ""
+    rank: int | None = None
+
+    @classmethod
+    def put(cls, store: Store, packed: Packed) -> "StoredObject":
+        return cls(store, store.put(packed), store.node)
+
+    def get(self) -> Packed:
+        try:
+            return self.store.get([self.handle])[0]
+        except WorkerDiedError as error:
+            ranks = [] if self.rank is None else [self.rank]
+            where = f" with the node of {name_ranks(ranks)}" if ranks else ""
+            message = f"A result of {self.method or 'a call'} was lost{where}. Make the call again."
+            raise WorkerDiedError(message, ranks, self.method, error.remote_traceback) from error
+
+
+def get_all(objects: Sequence[StoredObject]) -> list[Packed]:
+    """Together if they can be, so that those on other nodes travel at the same time."""
+    if len({each.store for each in objects}) == 1:
+        try:
+            return objects[0].store.get([each.handle for each in objects])
+        except WorkerDiedError:
+            pass  # One by one, the error names the object that is lost.
+    return [each.get() for each in objects]
+
+
+@contextmanager
+def unpickling(objects: Sequence[StoredObject]) -> Iterator[None]:
+    """Name the method whose result cannot be read here."""
+    try:
+        yield
+    except (DataProtoError, ResourceError, WorkerError):
+        raise
+    except Exception as error:
+        methods = " or ".join(dict.fromkeys(each.method for each in objects if each.method))
+        raise ResultError(
+            f"The result of {methods or 'a call'} cannot be unpickled on the driver: "
+            f"{type(error).__name__}: {error}. Return plain data, or make its class importable.",
+            method=methods,
+        ) from error

@@ -1,0 +1,117 @@
+"""Results and arguments that are not one batch. Like a `StoredBatch`, each can be fetched."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sized
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from controller.transport.batch import StoredBatch
+from controller.transport.packet import pack, unpack
+from controller.transport.store import Store, StoredObject, unpickling
+from dataproto import DataProto, Metrics, transit
+
+
+class Summary(NamedTuple):
+    """What a dispatch mode may need to know of a value without fetching it."""
+
+    type_name: str
+    sequence: type | None = None  # list or tuple, if it is one
+    length: int | None = None  # of a sequence or an array
+    is_collection: bool = False  # whether it holds several things, as a batch would
+    tensordict_size: list[int] | None = None
+
+    @classmethod
+    def of(cls, value: Any) -> Summary:
+        name = type(value).__name__
+        for sequence in (list, tuple):
+            if isinstance(value, sequence):
+                return cls(name, sequence, len(value), True)
+        is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
+        length = (
+            (len(value) if isinstance(value, np.ndarray) else value.size(0)) if is_array else None
+        )
+        is_collection = isinstance(value, Sized) and not isinstance(value, str | bytes)
+        is_collection |= hasattr(type(value), "chunk")
+        return cls(name, None, length, is_collection, transit.tensordict_size(value))
+
+
+@dataclass(eq=False)
+class StoredValue:
+    """Any value, as one object in the store."""
+
+    stored: StoredObject
+    summary: Summary
+    _metrics: Metrics | None = None
+
+    @classmethod
+    def of(cls, value: Any, store: Store) -> StoredValue:
+        return cls(StoredObject.put(store, pack(value)), Summary.of(value))
+
+    def fetch(self) -> Any:
+        with unpickling([self.stored]):
+            return unpack(self.stored.get())
+
+    def metrics(self) -> Metrics:
+        if self._metrics is None:  # Once only: numbers in a dict get their identity when read.
+            self._metrics = metrics_of(self.fetch())
+        return self._metrics
+
+
+@dataclass(eq=False)
+class ValueList:
+    """A list whose items are kept apart, such as a result of each rank."""
+
+    items: list[Any]
+    sequence: type = list
+
+    def fetch(self) -> Any:
+        return self.sequence(map(fetched, self.items))
+
+    def metrics(self) -> Metrics:
+        return Metrics([item.metrics() for item in self.items])
+
+
+@dataclass(eq=False)
+class Computed:
+    """What a function on the driver returns. It is called once, when the value is first needed."""
+
+    function: Callable[[], Any] | None
+    _value: Any = None
+    _error: Exception | None = None
+    _metrics: Metrics | None = None
+    _lock: Any = field(default_factory=threading.RLock)
+
+    def fetch(self) -> Any:
+        with self._lock:
+            if self.function is not None:
+                try:
+                    self._value = self.function()
+                except Exception as error:
+                    self._error = error
+                self.function = None
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def metrics(self) -> Metrics:
+        if self._metrics is None:
+            self._metrics = metrics_of(self.fetch())
+        return self._metrics
+
+
+Result = StoredBatch | StoredValue | ValueList | Computed
+
+
+def fetched(value: Any) -> Any:
+    """The value that a result stands for. Anything else stands for itself."""
+    return value.fetch() if isinstance(value, Result) else value
+
+
+def metrics_of(result: Any) -> Metrics:
+    results = result if isinstance(result, list) else [result]
+    return Metrics([each.metrics if isinstance(each, DataProto) else each for each in results])

@@ -1,0 +1,167 @@
+"""The modes that split rows."""
+
+import time
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+from controller import Dispatch
+from dataproto import DataProto, DataProtoError, pad_dataproto_to_divisor, reduce_metrics
+from tests.batches import assert_rows, make
+from tests.controller.probe import (
+    echo,
+    measure,
+    sizes,
+)
+from tests.dataproto.test_container import tensors
+
+
+def test_shard_sizes(four):
+    assert four.rows(sizes, make(range(9))).metrics == {"rows": [3, 2, 2, 2]}
+    assert four.rows_padded(sizes, make(range(9))).metrics == {"rows": [3, 3, 3, 3]}
+    assert four.rows(sizes, make(range(5), auto_padding=True)).metrics == {"rows": [2, 2, 2, 2]}
+    assert four.count(make(range(5))) == [{"rows": 2}, {"rows": 1}, {"rows": 1}, {"rows": 1}]
+
+
+def test_a_rank_with_no_rows_is_called_and_discarded(four):
+    def note(worker, data):
+        worker.saw = len(data)
+        return DataProto(metrics={"lr": 0.1}) if len(data) else None
+
+    assert four.rows(note, make(range(2))).metrics == {"lr": [0.1, 0.1]}
+    assert four.everywhere(lambda worker: worker.saw) == [1, 1, 0, 0]
+
+
+def test_padding_leaves_no_trace(four, two):
+    data = make(range(10))
+    out = four.rows_padded.submit(measure, data, "id")
+    assert (len(data), len(out.get()), reduce_metrics(out.get_metrics())["id/sum"]) == (10, 10, 45)
+    assert (
+        reduce_metrics(two.rows_padded(measure, tensors(id=[10, 0, 2]), "r").metrics)["r/mean"] == 4
+    )
+
+
+def test_a_method_may_filter_rows_unless_it_is_padded(four):
+    def even(worker, data):
+        return data[data.batch["id"] % 2 == 0]
+
+    assert_rows(four.rows(even, make(range(10))), [0, 2, 4, 6, 8])
+    assert_rows(four.mesh(echo, four.rows.submit(even, make(range(10)))), [0, 2, 4, 6, 8])
+    with pytest.raises(DataProtoError, match="got 3 rows on rank 0 and returned 2"):
+        four.rows_padded(even, make(range(10)))
+
+
+def test_balance_evens_the_sums_and_restores_the_order(two):
+    def tenfold(worker, data):
+        return DataProto({"x": data.batch["id"] * 10}, metrics={"sum": data.batch["cost"].sum()})
+
+    out = two.rows_balanced(tenfold, tensors(id=[0, 1, 2, 3], cost=[1, 4, 2, 3]))
+    assert (out.batch["x"].tolist(), out.metrics) == ([0, 10, 20, 30], {"sum": [5, 5]})
+
+
+def test_large_balanced_columns_come_back_in_order(four):
+    data = tensors(x=torch.arange(41.0)[:, None].expand(41, 40_000), cost=torch.arange(41) % 7)
+    assert four.rows_padded_balanced(echo, data).equals(data)
+
+
+def test_replicas_count_once(four):
+    def tokens(worker, data):
+        out = DataProto({"rank": torch.full((len(data),), worker.rank)})
+        out.metrics.add("tokens", data.batch["tokens"], reduce="sum")
+        return out
+
+    out = four.mesh(tokens, data=tensors(tokens=[3, 7]))
+    assert out.batch["rank"].tolist() == [3, 1]
+    assert (out.metrics.by_rank("tokens"), out.metrics["tokens"]) == ({1: 7, 3: 3}, [7, 3])
+
+
+def test_a_timer_is_the_slowest_ranks_sum(two):
+    def nap(worker, data):
+        for _ in range(2):
+            with data.metrics.timer("t"):
+                time.sleep(0.02 * worker.rank)
+        return data
+
+    metrics = two.rows(nap, make(range(2))).metrics
+    first, second = sum(metrics["t"][:2]), sum(metrics["t"][2:])
+    assert metrics.by_rank("t") == pytest.approx({0: first, 1: second})
+    assert reduce_metrics(metrics)["t"] == pytest.approx(max(first, second))
+
+
+def test_other_arguments_go_to_all_and_batches_line_up(two):
+    def add(worker, a, b, temperature):
+        return tensors(x=(a.batch["x"] + b.batch["x"]) * temperature)
+
+    out = two.rows(add, tensors(x=[1, 2, 3]), b=tensors(x=[1, 0, 1]), temperature=0.5)
+    assert out.batch["x"].tolist() == [1, 1, 2]
+    with pytest.raises(DataProtoError, match=r"\[1, 3\] rows"):
+        two.rows(add, tensors(x=[1, 2, 3]), tensors(x=[1]), 1)
+
+
+def test_a_bare_tensordict_is_split_like_a_batch(two):
+    out = two.rows(lambda worker, td: td + worker.rank, TensorDict({"x": torch.zeros(3)}, [3]))
+    assert isinstance(out, TensorDict) and out["x"].tolist() == [0, 0, 1]
+
+
+def test_a_mesh_may_be_declared_late_and_a_bad_one_raises(backend, two):
+    def declare(worker, name, places):
+        worker.register_mesh(name, *places[worker.rank])
+
+    def on_mesh(name):
+        method = two.rows.options(dispatch_mode=Dispatch.mesh(name))
+        return method.submit(sizes, make(range(3))).get().metrics
+
+    with pytest.raises(DataProtoError, match="not declared on rank 0"):
+        on_mesh("late")
+    two.everywhere(declare, "late", [(0, False), (0, True)])
+    assert on_mesh("late") == {"rows": [3]}
+    two.everywhere(declare, "none", [(0, True), (1, False)])
+    with pytest.raises(DataProtoError, match="Shard 1 .* by no rank"):
+        on_mesh("none")
+    two.everywhere(declare, "both", [(0, True), (0, True)])
+    with pytest.raises(DataProtoError, match="Shard 0 .* by rank 0, rank 1"):
+        on_mesh("both")
+
+
+@pytest.mark.parametrize("name", ["rows", "rows_padded", "mesh_balanced_borrowed"])
+def test_a_large_batch_with_fewer_rows_than_workers(four, name):
+    def checked(worker, data):
+        worker.saw = len(data)
+        return data
+
+    data = tensors(x=torch.rand(1, 2**21), cost=[1])
+    assert getattr(four, name)(checked, data).equals(data)
+    assert sorted(four.everywhere(lambda worker: worker.saw))[0] == ("padded" in name)
+
+
+@pytest.mark.parametrize("batch_size", [[], [4, 3]])
+def test_a_tensordict_that_cannot_be_split_is_not_sent_whole(two, batch_size):
+    with pytest.raises(DataProtoError, match="batch_size"):
+        two.rows(echo, TensorDict({"x": torch.ones(4, 3)}, batch_size))
+
+
+def test_verl_style_metrics_in_a_tensordict_are_a_dict_that_counts_once(two):
+    def measure_one(worker, data):
+        return data.set_non_tensor("metrics", {"loss": [0.5]})
+
+    out = two.rows(measure_one, TensorDict({"x": torch.ones(4)}, [4]))
+    assert out.get_non_tensor("metrics") == {"loss": [0.5, 0.5]}
+    assert two.rows(echo, out).get_non_tensor("metrics") == {"loss": [0.5, 0.5]}
+
+
+def test_a_list_of_balanced_results_is_in_input_order(two):
+    data = tensors(id=range(5), cost=[9, 1, 1, 8, 1])
+    parts = two.listed_balanced(echo, data)
+    assert [part.batch["id"].tolist() for part in parts] == [[0, 1, 2], [3, 4]]
+    parts = two.listed_balanced(lambda worker, data: DataProto(metrics={"rank": worker.rank}), data)
+    assert [part.metrics for part in parts] == [{"rank": [0]}, {"rank": [1]}]
+
+
+def test_the_callers_own_filler_stays_filler_through_futures(four, two):
+    padded, _ = pad_dataproto_to_divisor(tensors(x=[10, 0, 2]), 2)
+    renamed = two.rows.submit(lambda worker, data: tensors(id=data.batch["x"]), padded)
+    joined = renamed.union(padded).union(DataProto(meta_info={"t": 1})).select(["id"])
+    out = four.rows_padded.submit(measure, two.mesh.submit(echo, joined), "r").get()
+    assert out.row_mask.tolist() == [True, True, True, False]
+    assert (reduce_metrics(out.metrics)["r/mean"], out.meta_info) == (4, {"t": 1})
