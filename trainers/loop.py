@@ -20,6 +20,7 @@ from dataproto import (
     WandbLogger,
 )
 from trainers.config import Config
+from trainers.gpus import check_gpus
 from trainers.ppo import Trainer
 from trainers.run_folder import METRICS, SAMPLES, RunFolder
 from trainers.task import Task
@@ -31,6 +32,7 @@ _SAMPLES = 4
 def train(config: Config, folder: RunFolder) -> None:
     task = Task(config, say)
     _check_resumable(config, task, folder)
+    check_gpus(config)
     if config.patience is not None and not (task.held_out and config.validate_every):
         say("Nothing is validated, so patience has no effect. Give validation_prompts.")
     held_out = f"{len(task.held_out)} held out" if task.held_out else "no validation"
@@ -113,6 +115,8 @@ class Run:
             # After the checkpoint, so that a longer run takes this interval up where it stopped.
             if self._logged_step < self.step:
                 self._flush({})
+        for role in self.trainer.learners.values():
+            role.finish()
 
     def _is_over(self) -> bool:
         return self.step >= self.config.steps or self.tracker.should_stop

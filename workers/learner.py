@@ -1,6 +1,5 @@
 """Data-parallel training whose result does not depend on how the rows were split."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dataproto import DataProto, DataProtoError
+from workers import process_group
 from workers.models import LanguageModel
 
 Files = dict[str, np.ndarray]  # the bytes of each file, by its path in a folder
@@ -29,7 +29,11 @@ class Learner:
         for parameter, gradient in zip(self._parameters, self._gradients.split(sizes)):
             parameter.grad = gradient.view_as(parameter)
         if self._is_shared and not dist.is_initialized():
-            _join_process_group(self._gradients.device)
+            process_group.join(self._gradients.device)
+
+    def finish(self) -> None:
+        if self._is_shared:
+            process_group.leave()
 
     def step(
         self, parts: Iterable[DataProto], loss: Callable[[DataProto], Tensor], max_norm: float
@@ -85,19 +89,3 @@ def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.data)
-
-
-def _join_process_group(device: torch.device) -> None:
-    if "DATAPROTO_GROUP_ID" not in os.environ:
-        raise DataProtoError("The local backend has no collectives: give a learning role one rank.")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
-        dist.init_process_group(backend)
-        return
-    # On one node, meet through a file: torch's TCP store would listen on every interface, and ask
-    # the DNS for its peers' names.
-    meeting = Path(tempfile.gettempdir(), f"dataproto-{os.environ['DATAPROTO_GROUP_ID']}")
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(backend, meeting.as_uri(), rank=rank, world_size=size)
-    dist.all_reduce(torch.zeros(1, device=device))
-    meeting.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ padded on the right. Every other tensor here has one number a response token.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,6 +35,9 @@ class ModelRole(Worker):
     def __init__(self, spec: ModelSpec, micro_batch_size: int = 64, device: str = "cpu") -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise DataProtoError("This worker's torch sees no GPU. Ask for none, with gpus = 0.")
+        if device == "cuda":
+            device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+            torch.cuda.set_device(device)  # NCCL uses the current device.
         self.spec, self.model, self.device = spec, spec.model().to(device), device
         self.micro_batch_size = micro_batch_size
 
@@ -86,6 +90,11 @@ class LearningRole(ModelRole):
     @register(Dispatch.ONE_TO_ALL)
     def load(self, files: Files) -> None:
         self.learner.load(files)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def finish(self) -> None:
+        """Leave the process group, and remove the file that its ranks met through."""
+        self.learner.finish()
 
 
 class Reference(ModelRole):

@@ -21,7 +21,14 @@ def start(out, *options, prefix=(), **popen):
     # A file of the user's that has the name of one of the packages must not get in the way.
     (out.parent / "workers.py").write_text("raise ImportError")
     command = [*prefix, COMMAND[0], "-P", *COMMAND[1:], "train", "--out", out, *options]
-    return subprocess.Popen(command, cwd=out.parent, start_new_session=True, **popen)
+    return subprocess.Popen(
+        command, cwd=out.parent, start_new_session=True, preexec_fn=heed_ctrl_c, **popen
+    )
+
+
+def heed_ctrl_c():
+    """A shell's background job ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def await_step(process, out, step):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from controller import Dispatch, WorkerError, WorkerGroup, register
-from dataproto import DataProto, reduce_metrics
-from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings
+from dataproto import DataProto, DataProtoError, reduce_metrics
+from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings, process_group
 
 ARGS = ModelSpec(seed=1), UpdateSettings(kl_coef=0.1, entropy_coef=0.01, clip=0.2), 2
 
@@ -20,6 +20,16 @@ class Both(Actor):
     @register(Dispatch.DP_COMPUTE_PROTO)
     def update_critic(self, data):
         return self.critic.update(data)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def sum_in_a_new_group(self):
+        total = torch.tensor(self.rank + 1)
+        torch.distributed.all_reduce(total, group=torch.distributed.new_group())
+        return int(total)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def has_store(self):
+        return process_group._file().exists()
 
     @register(Dispatch.ONE_TO_ALL)
     def weights(self):
@@ -55,6 +65,8 @@ def test_one_rank_and_three_with_uneven_shards_learn_the_same():
         WorkerGroup(Both, 1, args=ARGS, backend="local") as one,
         WorkerGroup(Both, 3, args=ARGS) as three,
     ):
+        assert three.has_store() == [True] * 3
+        assert three.sum_in_a_new_group() == [6] * 3
         [before] = one.weights()
         for rows in (7, 2):  # shards of 3, 2, 2; then of 1, 1, 0
             for method in ("update", "update_critic"):
@@ -69,6 +81,16 @@ def test_one_rank_and_three_with_uneven_shards_learn_the_same():
         assert (alone - shared[0]).abs().max() < 5e-5
         texts = [g.generate(rollout(7)).non_tensor_batch["response"].tolist() for g in (one, three)]
         assert texts[0] == texts[1]
+        three.finish()
+        assert three.has_store() == [False] * 3
+
+
+def test_a_second_rank_on_a_gpu_is_refused(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"))
+    process_group.claim_gpu(store, 0, "GPU-a")
+    process_group.claim_gpu(store, 1, "GPU-b")
+    with pytest.raises(DataProtoError, match="Ranks 1 and 2 are on one GPU"):
+        process_group.claim_gpu(store, 2, "GPU-b")
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
