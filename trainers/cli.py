@@ -21,6 +21,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "algorithm": {"choices": ("ppo", "grpo"), "help": "default: ppo"},
     "backend": {"choices": ("ray", "local"), "help": "local runs in this process (default: ray)"},
 }
+_EXTRAS = {"matplotlib": "report", "pyarrow": "parquet"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,6 +48,13 @@ def _run(options: argparse.Namespace) -> int:
     except WorkerError as error:
         # A worker's traceback helps with a fault, but not with bad input.
         message = str(error.__cause__ if isinstance(error.__cause__, DataProtoError) else error)
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
+            raise
+        message = (
+            f"{error}. Install the extra {extra!r}: run pip install '.[{extra}]' in a clone of "
+            "dataproto."
+        )
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except (DataProtoError, ResourceError) as error:
@@ -100,7 +108,6 @@ def _report(options: argparse.Namespace) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     from dataproto import DataProto, DataProtoError, reduce_metrics
-    from dataproto.columns import leaves
 
     try:
         batch = DataProto.load_from_disk(options.file, options.allow_pickle)
@@ -113,7 +120,10 @@ def _inspect(options: argparse.Namespace) -> None:
         "metrics": reduce_metrics(batch.metrics),
     }
     for number, row in enumerate(batch[: max(options.rows, 0)]):
-        sections[f"row {number}"] = {**dict(leaves(row.batch)), **row.non_tensor_batch}
+        tensors = (
+            () if row.batch is None else row.batch.items(True, leaves_only=True)
+        )
+        sections[f"row {number}"] = {**dict(tensors), **row.non_tensor_batch}
     lines = repr(batch).split("\n")
     for title, values in sections.items():
         lines += ["", title] if values else []

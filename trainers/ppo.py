@@ -1,5 +1,6 @@
 """PPO and GRPO. Calls return futures, so roles overlap and rows go from worker to worker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,6 @@ from dataproto import DataProto, MetricAccumulator
 from trainers.advantages import gae, group_relative, whiten
 from trainers.config import Config
 from workers import Actor, Critic, ModelSpec, Reference, Reward, UpdateSettings
-from workers.reward import RewardFunction
-from workers.roles import SEQUENCE
 
 
 class Trainer:
@@ -61,14 +60,16 @@ class Trainer:
     def probe_reference(self) -> list[float]:
         """Log-probabilities that tell this model from another, on any device and library."""
         tokens, mask = torch.arange(4)[None], torch.ones(1, 4, dtype=torch.bool)
-        probe = DataProto(dict(zip(SEQUENCE, (tokens, mask, tokens, mask))))
+        probe = DataProto(
+            {"prompt_ids": tokens, "prompt_mask": mask, "responses": tokens, "response_mask": mask}
+        )
         return self.groups["reference"].log_probs(probe).batch["ref_log_probs"][0].tolist()
 
     @property
     def learners(self) -> dict[str, WorkerGroup]:
         return {name: group for name, group in self.groups.items() if name in ("actor", "critic")}
 
-    def start(self, reward: RewardFunction) -> None:
+    def start(self, reward: Callable[..., Any]) -> None:
         config, spec = self.config, ModelSpec(self.config.model, self.config.seed)
         policy = UpdateSettings(
             config.lr, config.clip, config.kl_coef, config.entropy_coef, config.max_grad_norm

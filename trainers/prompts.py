@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from dataproto import DataProtoError
-from dataproto.errors import import_extra
 from trainers import tables
 from trainers.text import read_text
 
@@ -93,7 +92,9 @@ def _table(path: Path) -> Found:
 
 
 def _parquet(path: Path) -> Found:
-    pyarrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    import pyarrow
+    from pyarrow import parquet
+
     with path.open("rb") as file:
         try:
             table = parquet.ParquetFile(file).read()

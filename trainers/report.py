@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dataproto import DataProtoError, atomic
-from dataproto.errors import import_extra
+import matplotlib
+from matplotlib.figure import Figure
+
+from dataproto import DataProtoError
 from trainers.run_folder import METRICS, SAMPLES, RunFolder
 
 Log = list[dict[str, Any]]
@@ -61,8 +63,7 @@ def write_report(folder: RunFolder) -> Path:
 <h2>Settings</h2>{_table(("setting", "value"), (i for i in settings.items() if i[1] is not None))}
 </body></html>
 """
-    with atomic.replacing(folder.path / "report.html") as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+    (folder.path / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
     return folder.path / "report.html"
 
 
@@ -126,7 +127,7 @@ def _phases(log: Log) -> str:
 
 
 def _axes(width: float, height: float) -> Any:
-    figure = import_extra("matplotlib.figure", "report").Figure((width, height), layout="tight")
+    figure = Figure((width, height), layout="tight")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return axes
@@ -134,7 +135,7 @@ def _axes(width: float, height: float) -> Any:
 
 def _svg(axes: Any) -> str:
     text = io.StringIO()
-    with import_extra("matplotlib", "report").rc_context({"svg.fonttype": "none"}):
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
         axes.figure.savefig(
             text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
         )

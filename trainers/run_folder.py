@@ -4,16 +4,22 @@ import dataclasses
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dataproto import DataProtoError, atomic
+import numpy as np
+
+from dataproto import DataProtoError
 from trainers.config import Config
-from workers.learner import Files, read_files, write_files
 
 VERSION = 1
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+
+Files = dict[str, np.ndarray]  # as a role saves and loads them: each file's bytes, by its path
 
 
 class RunFolder:
@@ -43,11 +49,11 @@ class RunFolder:
             raise DataProtoError(f"Another run is writing to {self.path}. Wait for it.") from None
         except OSError:  # Some network file systems have no locks.
             pass
-        for leftover in list(self.path.rglob(f".*{atomic.PARTIAL_SUFFIX}")):
-            atomic.remove(leftover)
+        for leftover in list(self.path.rglob(".*.partial")):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
 
     def write_settings(self, config: Config) -> None:
-        with atomic.replacing(self.path / "run.json") as scratch:
+        with _replacing(self.path / "run.json") as scratch:
             _write_versioned(scratch, {"config": dataclasses.asdict(config)})
 
     def release(self) -> None:
@@ -84,7 +90,7 @@ class RunFolder:
             records = self.read_log(name)
             kept = [record for record in records if record["step"] <= step]
             dropped[name] = len(records) - len(kept)
-            with atomic.replacing(self.path / name) as scratch:
+            with _replacing(self.path / name) as scratch:
                 scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
         return dropped[METRICS]
 
@@ -98,14 +104,16 @@ class RunFolder:
         return _read_versioned(self.checkpoint(steps[-1]) / "state.json") if steps else None
 
     def role_files(self, step: int, role: str) -> Files:
-        return read_files(self.checkpoint(step) / role)
+        folder = self.checkpoint(step) / role
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        return {str(path.relative_to(folder)): np.fromfile(path, np.uint8) for path in paths}
 
     def save(self, state: dict[str, Any], roles: Mapping[str, Callable[[], Files]]) -> None:
         """Add a checkpoint, then drop the earlier ones but the best step's."""
         target = self.checkpoint(state["step"])
         target.parent.mkdir(exist_ok=True)
         try:
-            with atomic.replacing(target) as scratch:
+            with _replacing(target) as scratch:
                 for role, files in roles.items():
                     write_files(scratch / role, files())
                 _write_versioned(scratch / "state.json", state)
@@ -118,11 +126,36 @@ class RunFolder:
             ) from error
         for step in set(self._saved_steps()) - {state["step"], state["best_step"]}:
             old = self.checkpoint(step)
-            atomic.remove(old.rename(old.with_name(f".{old.name}{atomic.PARTIAL_SUFFIX}")))
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")), ignore_errors=True)
 
     def _saved_steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.data)
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A path to write a file or a folder to, which becomes `target` once it is all on the disk."""
+    with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as scratch:
+        yield Path(scratch, target.name)
+        for path in Path(scratch).rglob("*"):
+            _sync(path)
+        Path(scratch, target.name).replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _write_versioned(path: Path, content: dict[str, Any]) -> None:

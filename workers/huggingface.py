@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from dataproto import DataProtoError
-from dataproto.errors import import_extra
-from workers.models import LanguageModel, Prompt, plain_text, positions
+from workers.interfaces import LanguageModel, Prompt, plain_text, positions
 
 
 class HfTokenizer:
@@ -78,7 +77,13 @@ def _causal_model(name: str) -> Any:
 
 
 def _pretrained(loader: str, name: str, **options: Any) -> Any:
-    transformers = import_extra("transformers", "hf")
+    try:
+        import transformers
+    except ImportError as error:
+        raise DataProtoError(
+            f"A Hugging Face model needs transformers ({error}). Install the extra 'hf': "
+            "run pip install '.[hf]' in a clone of dataproto."
+        ) from error
     transformers.logging.disable_progress_bar()  # One from every rank would bury the run's own.
     try:
         return getattr(transformers, loader).from_pretrained(name, **options)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dataproto import DataProto, DataProtoError
 from workers import process_group
-from workers.models import LanguageModel
+from workers.interfaces import LanguageModel
 
 Files = dict[str, np.ndarray]  # the bytes of each file, by its path in a folder
 
@@ -63,11 +63,14 @@ class Learner:
             self._model.save(Path(name))
             state = {"head": self._head.state_dict(), "optimizer": self._optimizer.state_dict()}
             torch.save(state, Path(name, "training.pt"))
-            return read_files(Path(name))
+            paths = (path for path in Path(name).rglob("*") if path.is_file())
+            return {str(path.relative_to(name)): np.fromfile(path, np.uint8) for path in paths}
 
     def load(self, files: Files) -> None:
         with tempfile.TemporaryDirectory() as name:
-            write_files(Path(name), files)
+            for file, content in files.items():
+                Path(name, file).parent.mkdir(parents=True, exist_ok=True)
+                Path(name, file).write_bytes(content.data)
             try:
                 self._model.load(Path(name))
                 state = torch.load(Path(name, "training.pt"), map_location="cpu", weights_only=True)
@@ -78,14 +81,3 @@ class Learner:
                 ) from error
         self._head.load_state_dict(state["head"])
         self._optimizer.load_state_dict(state["optimizer"])
-
-
-def read_files(folder: Path) -> Files:
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): np.fromfile(path, np.uint8) for path in paths}
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.data)

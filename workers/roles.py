@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from controller import Dispatch, Execute, Worker, register
 from dataproto import DataProto, DataProtoError, Metrics
 from workers import losses
+from workers.interfaces import Tokenizer
 from workers.learner import Files, Learner
-from workers.models import ModelSpec, Tokenizer
+from workers.models import ModelSpec
 
 PROMPT = ("prompt_ids", "prompt_mask")
 SEQUENCE = (*PROMPT, "responses", "response_mask")

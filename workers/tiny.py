@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workers.models import LanguageModel, Prompt, plain_text, positions
+from workers.interfaces import LanguageModel, Prompt, plain_text, positions
 
 _CONTEXT, _WIDTH, _HEADS, _LAYERS = 512, 64, 4, 2
 
