@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_ROUNDING = 1e-6  # A smaller spread is an artefact, as between 0.1 + 0.2 - 0.3 and 0.
+
 
 def gae(
     scores: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
@@ -22,9 +24,9 @@ def gae(
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     """Zero mean and unit variance over the unmasked values; zeros if they are all equal."""
     kept = values[mask].double()
-    if kept.min() == kept.max():
+    if kept.max() - kept.min() < _ROUNDING:
         return torch.zeros_like(values)
-    return torch.where(mask, (values - kept.mean()) / kept.std(correction=0), 0)
+    return torch.where(mask, (values.double() - kept.mean()) / kept.std(correction=0), 0).to(values)
 
 
 def group_relative(scores: Tensor, groups: Tensor, mask: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The `dataproto` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import dataclasses
 import json
 import math
 import os
@@ -8,18 +9,27 @@ import reprlib
 import signal
 import sys
 import time
+import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-_SETTINGS: dict[str, dict[str, Any]] = {
+from trainers.config import CHOICES, PRETRAINED_DEFAULTS, Config
+
+# Every setting is an option. These are the ones that need more words than their default.
+_DESCRIBED: dict[str, dict[str, Any]] = {
     "model": {"metavar": "NAME_OR_DIR", "help": "a Hugging Face causal model (default: built in)"},
     "prompts": {"metavar": "FILE", "help": ".jsonl, .json, .csv, .tsv, .txt or .parquet"},
-    "reward": {"metavar": "FILE.py:FUNCTION", "help": "f(prompt, response, row) -> number or dict"},
-    "workers": {"type": int, "metavar": "N", "help": "ranks of each role (default: 2)"},
-    "steps": {"type": int, "metavar": "N", "help": "the step to stop at"},
-    "seed": {"type": int, "metavar": "N", "help": "default: 0"},
-    "algorithm": {"choices": ("ppo", "grpo"), "help": "default: ppo"},
-    "backend": {"choices": ("ray", "local"), "help": "local runs in this process (default: ray)"},
+    "validation_prompts": {"metavar": "FILE", "help": "default: a tenth of the prompts"},
+    "prompt_key": {
+        "action": "append",
+        "type": str,
+        "metavar": "NAME",
+        "help": "the prompt's column; given again, the values are joined (default: prompt)",
+    },
+    "chat": {"help": "show a text prompt as a user's message, through the chat template"},
+    "reward": {"metavar": "FILE.py:FUNCTION", "help": "f(prompt, response, row), or as in verl"},
+    "workers": {"help": "ranks of each role (default: 2)"},
+    "backend": {"help": "local runs in this process (default: ray)"},
 }
 _EXTRAS = {"matplotlib": "report", "pyarrow": "parquet"}
 
@@ -55,6 +65,8 @@ def _run(options: argparse.Namespace) -> int:
             f"{error}. Install the extra {extra!r}: run pip install '.[{extra}]' in a clone of "
             "dataproto."
         )
+    except MemoryError:
+        message = "Out of memory. Lower batch_size or response_tokens, or give a smaller file."
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except (DataProtoError, ResourceError) as error:
@@ -65,12 +77,14 @@ def _run(options: argparse.Namespace) -> int:
 
 def _train(options: argparse.Namespace) -> None:
     from dataproto import DataProtoError
-    from trainers.config import make_config, read_toml
     from trainers.loop import train
     from trainers.run_folder import RunFolder
+    from trainers.settings import make_config, read_toml
 
     given = read_toml(options.config) if options.config else {}
-    given |= {name: value for name in _SETTINGS if (value := getattr(options, name)) is not None}
+    given |= {
+        name: value for name in vars(Config()) if (value := getattr(options, name)) is not None
+    }
     if options.resume and not options.out:
         raise DataProtoError("--resume needs --out, the folder of the run to carry on.")
     folder = RunFolder(options.out or time.strftime("runs/%Y%m%d-%H%M%S"))
@@ -84,7 +98,7 @@ def _train(options: argparse.Namespace) -> None:
 def _prompts(options: argparse.Namespace) -> None:
     from trainers.prompts import read_prompts
 
-    for row in read_prompts(options.file).values():
+    for row in read_prompts(options.file, options.prompt_key).values():
         line = json.dumps(_strict(row), ensure_ascii=False, default=str)
         is_safe = line.isprintable() and sys.stdout.encoding.lower() == "utf-8"
         print(line if is_safe else json.dumps(_strict(row), default=str))
@@ -120,9 +134,7 @@ def _inspect(options: argparse.Namespace) -> None:
         "metrics": reduce_metrics(batch.metrics),
     }
     for number, row in enumerate(batch[: max(options.rows, 0)]):
-        tensors = (
-            () if row.batch is None else row.batch.items(True, leaves_only=True)
-        )
+        tensors = () if row.batch is None else row.batch.items(True, leaves_only=True)
         sections[f"row {number}"] = {**dict(tensors), **row.non_tensor_batch}
     lines = repr(batch).split("\n")
     for title, values in sections.items():
@@ -134,6 +146,23 @@ def _inspect(options: argparse.Namespace) -> None:
             lines.append(f"  {key}: {short.repr(plain)}")
     # A stranger's column name must not reach the terminal as a control sequence.
     print("\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines))
+
+
+def _option(setting: dataclasses.Field) -> dict[str, Any]:
+    """The arguments of `add_argument` for a field of `Config`."""
+    name = setting.name
+    kind: Any = (typing.get_args(setting.type) or [setting.type])[0]  # int, of `int | None`
+    with_model = (
+        f"; with --model, {PRETRAINED_DEFAULTS[name]}" if name in PRETRAINED_DEFAULTS else ""
+    )
+    option: dict[str, Any] = {"help": f"default: {setting.default}{with_model}"}
+    if kind is bool:
+        option["action"] = argparse.BooleanOptionalAction
+    elif name in CHOICES:
+        option["choices"] = CHOICES[name]
+    else:
+        option |= {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
+    return option | _DESCRIBED.get(name, {})
 
 
 class _Parser(argparse.ArgumentParser):
@@ -151,14 +180,14 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     train = command("train", _train, "train a model; with no options, a built-in one")
-    for name, details in _SETTINGS.items():
-        train.add_argument(f"--{name}", **details)
+    for setting in dataclasses.fields(Config):
+        train.add_argument(f"--{setting.name.replace('_', '-')}", **_option(setting))
     train.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/DATE-TIME)")
     train.add_argument("--resume", action="store_true", help="carry on the run in --out")
     train.add_argument("--config", metavar="FILE.toml", help="any setting; an option here wins")
-    command("prompts", _prompts, "print a prompt file's rows as train reads them").add_argument(
-        "file"
-    )
+    prompts = command("prompts", _prompts, "print a prompt file's rows as train reads them")
+    prompts.add_argument("file")
+    prompts.add_argument("--prompt-key", **_DESCRIBED["prompt_key"])
     command("report", _report, "write DIR/report.html").add_argument("dir", metavar="DIR")
     inspect = command("inspect", _inspect, "show a saved batch")
     inspect.add_argument("file")

@@ -12,41 +12,40 @@ from dataproto import (
     BestTracker,
     DataProto,
     DataProtoError,
-    JsonlLogger,
-    Logger,
     MetricAccumulator,
     Metrics,
-    TensorBoardLogger,
-    WandbLogger,
 )
 from trainers.config import Config
 from trainers.gpus import check_gpus
+from trainers.loggers import open_loggers
 from trainers.ppo import Trainer
-from trainers.run_folder import METRICS, SAMPLES, RunFolder
+from trainers.resume import check_resumable
+from trainers.run_folder import SAMPLES, RunFolder
 from trainers.task import Task
 
 BEST_KEY = "val/reward/mean"
 _SAMPLES = 4
+_IDLE_STEPS = 3
 
 
 def train(config: Config, folder: RunFolder) -> None:
     task = Task(config, say)
-    _check_resumable(config, task, folder)
-    check_gpus(config)
     if config.patience is not None and not (task.held_out and config.validate_every):
         say("Nothing is validated, so patience has no effect. Give validation_prompts.")
     held_out = f"{len(task.held_out)} held out" if task.held_out else "no validation"
+    check_gpus(config)
     with ExitStack() as stack:
         stack.callback(folder.release)
         folder.claim()
-        if folder.last_state() is None:  # Otherwise, once the checkpoint has been taken up.
+        state = folder.last_state()
+        check_resumable(config, task, folder, state, say)
+        if state is None:  # Otherwise, once the checkpoint has been taken up.
             folder.write_settings(config)
         say(f"Training on {len(task.training)} prompts ({held_out}) in {folder.path}")
-        loggers = [stack.enter_context(logger) for logger in _dashboards(config, folder)]
         for restarts_left in range(config.max_restarts, -1, -1):
-            run = Run(config, task, folder, loggers)
+            run = Run(config, task, folder)
             try:
-                run.run()
+                run.run(state)
                 break
             except (WorkerDiedError, WorkerTimeoutError) as error:
                 if not restarts_left:
@@ -54,85 +53,80 @@ def train(config: Config, folder: RunFolder) -> None:
                 say(f"{str(error).splitlines()[0]}\nRestarting from the last checkpoint.")
             finally:
                 run.trainer.close()
+            state = folder.last_state()
     _show_result(run)
-
-
-def _check_resumable(config: Config, task: Task, folder: RunFolder) -> None:
-    state = folder.last_state()
-    if state is None:
-        logged = max((record["step"] for record in folder.read_log(METRICS)), default=0)
-        if logged and logged > folder.settings()["checkpoint_every"]:
-            raise DataProtoError(
-                f"Cannot resume: the run has logged step {logged}, but its checkpoints are gone. "
-                "Put them back, or start a new run."
-            )
-    elif state["prompts"] != task.fingerprint:
-        raise DataProtoError(
-            "Cannot resume: the prompts, or which of them are held out, are not as in the run. "
-            "Give the same files, and do not change validate_every to or from 0."
-        )
-    elif state["step"] > config.steps:
-        raise DataProtoError(f"The run is at step {state['step']}, past --steps {config.steps}.")
-    elif state["best_step"] and state.get("reward") not in (None, task.reward_fingerprint):
-        say(f"The reward has changed. The best step, {state['best_step']}, keeps its old score.")
 
 
 class Run:
     """One try at training, from the last checkpoint to the end."""
 
-    def __init__(
-        self, config: Config, task: Task, folder: RunFolder, loggers: list[Logger]
-    ) -> None:
-        self.config, self.task, self.folder, self._loggers = config, task, folder, loggers
+    def __init__(self, config: Config, task: Task, folder: RunFolder) -> None:
+        self.config, self.task, self.folder = config, task, folder
         self.trainer = Trainer(config)
         self.interval = MetricAccumulator(counters=["tokens"])
         self.tracker = BestTracker(BEST_KEY, "max", config.patience)
-        self.step = self._logged_step = 0
+        self.step = self._logged_step = self._idle_steps = 0
         self.best_step: int | None = None
         self._samples: list[dict[str, Any]] = []
 
-    def run(self) -> None:
-        self._restore()
+    def run(self, state: dict[str, Any] | None) -> None:
+        self._restore(state)
         config = self.config
         with (
-            JsonlLogger(self.folder.path / METRICS) as self._log,
+            open_loggers(config, self.folder, self._logged_step) as self._loggers,
             tqdm(
                 total=config.steps, initial=self.step, unit="step", dynamic_ncols=True
             ) as self._bar,
         ):
+            self._log_if_due()  # for a run that had ended at this step, and now goes on
             while not self._is_over():
-                self.step += 1
-                with (timing := Metrics()).timer("time/step"):
-                    result = self.trainer.step(self.task.batch(self.step))
-                self.interval.add(timing.merge(result.metrics).merge(_by_rank(result.metrics)))
-                self._samples, validation = _samples(self.step, result), self._validate()
-                if validation or self.step % config.log_every == 0:
+                self._train_one_step()
+                is_due = config.validate_every and self.step % config.validate_every == 0
+                if is_due and (validation := self._validate()):
                     self._flush(validation)
+                self._log_if_due()
                 is_due = self.step % config.checkpoint_every == 0
                 if is_due or self.best_step == self.step or self._is_over():
                     self._save()
                 self._bar.update()
-            # After the checkpoint, so that a longer run takes this interval up where it stopped.
+            # A longer run would neither validate here nor end its interval. So both come after the
+            # checkpoint, and a resume undoes them.
             if self._logged_step < self.step:
-                self._flush({})
-        for role in self.trainer.learners.values():
-            role.finish()
+                self._flush(self._validate())
+        self.trainer.finish()
+
+    def _train_one_step(self) -> None:
+        self.step += 1
+        with (timing := Metrics()).timer("time/step"):
+            result = self.trainer.step(self.task.batch(self.step))
+        self.interval.add(timing.merge(result.metrics).merge(_by_rank(result.metrics)))
+        self._samples = _samples(self.step, result)
+        self._idle_steps = 0 if any(result.metrics["advantages/nonzero"]) else self._idle_steps + 1
+        if self._idle_steps == _IDLE_STEPS:
+            say(
+                f"Every advantage has been zero for {_IDLE_STEPS} steps, so the reward teaches "
+                f"nothing: it gives the responses the same score. See {SAMPLES}."
+            )
 
     def _is_over(self) -> bool:
         return self.step >= self.config.steps or self.tracker.should_stop
 
     def _validate(self) -> dict[str, float]:
-        every = self.config.validate_every
-        if not self.task.held_out or not every or self.step % every:
+        if not self.task.held_out or not self.config.validate_every:
             return {}
         validation = self.trainer.validate(self.task.validation_batch())
         if self.tracker.update(validation):
             self.best_step = self.step
         return validation | {"val/best_step": self.best_step or 0}
 
+    def _log_if_due(self) -> None:
+        is_due = self.step % self.config.log_every == 0 and self._logged_step < self.step
+        if is_due and not self._is_over():
+            self._flush({})
+
     def _flush(self, validation: dict[str, float]) -> None:
         reduced = self.interval.flush() | validation
-        for logger in (self._log, *self._loggers):
+        for logger in self._loggers:
             logger.log(reduced, self.step)
         self.folder.append_log(SAMPLES, self._samples)
         self._logged_step = self.step
@@ -145,22 +139,21 @@ class Run:
             "logged_step": self._logged_step,
             "best_step": self.best_step,
             "samples": self._samples,
-            "prompts": self.task.fingerprint,
-            "reward": self.task.reward_fingerprint,
+            "log_lengths": self.folder.log_lengths(),
+            **self.task.fingerprints,
             "reference": self._reference,
             "interval": self.interval.state_dict(),
             "tracker": self.tracker.state_dict(),
         }
         self.folder.save(state, {name: role.save for name, role in self.trainer.learners.items()})
 
-    def _restore(self) -> None:
-        state = self.folder.last_state()
+    def _restore(self, state: dict[str, Any] | None) -> None:
         self.trainer.start(self.task.reward)
         self._reference = self.trainer.probe_reference() if self.config.model else []
         self.interval.flush()  # Starting up is no part of the first interval's time.
         if state is not None:
             self._take_up(state)
-        if dropped := self.folder.rewind_logs(self._logged_step):
+        if dropped := sum(step > self.step for step in self.folder.rewind_logs(self._logged_step)):
             say(f"Going on from step {self.step}, so {dropped} logged steps are run again.")
 
     def _take_up(self, state: dict[str, Any]) -> None:
@@ -186,18 +179,6 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def _dashboards(config: Config, folder: RunFolder) -> list[Logger]:
-    loggers: list[Logger] = []
-    if config.tensorboard:
-        next_step = (folder.last_state() or {}).get("logged_step", 0) + 1
-        loggers.append(TensorBoardLogger(folder.path / "tensorboard", purge_step=next_step))
-    if config.wandb_project:
-        loggers.append(
-            WandbLogger(project=config.wandb_project, dir=folder.path, config=vars(config))
-        )
-    return loggers
-
-
 def _by_rank(metrics: Metrics) -> dict[str, float]:
     """Each phase's seconds on each rank, and how far the slowest lagged behind the fastest."""
     found = {}
@@ -211,17 +192,20 @@ def _by_rank(metrics: Metrics) -> dict[str, float]:
 
 def _samples(step: int, result: DataProto) -> list[dict[str, Any]]:
     rows = result[:: max(len(result) // _SAMPLES, 1)][:_SAMPLES]
-    scores = rows.batch["scores"].tolist()
-    return [{"step": step, **row.non_tensor_batch, "reward": s} for row, s in zip(rows, scores)]
+    texts = (rows.non_tensor_batch[key] for key in ("prompt", "response", "reward_texts"))
+    return [
+        {"step": step, "prompt": prompt, "response": response, "reward": score, **extras}
+        for prompt, response, extras, score in zip(*texts, rows.batch["scores"].tolist())
+    ]
 
 
 def _show_result(run: Run) -> None:
-    if run.tracker.should_stop:
+    if run.step < run.config.steps:
         print(f"Stopped early at step {run.step}: the validation reward no longer improves.")
     print("Sample responses:")
     for sample in run.folder.read_log(SAMPLES)[-_SAMPLES:]:
         print(f"  {sample['reward']:.3f}  {sample['prompt'][-100:]!r} -> {sample['response']!r}")
     print(f"Last model: {run.folder.checkpoint(run.step) / 'actor'}")
-    if run.best_step is not None:
+    if run.best_step is not None and run.folder.checkpoint(run.best_step).is_dir():
         best = run.folder.checkpoint(run.best_step) / "actor"
         print(f"Best model: {best} (validation reward {run.tracker.best:.3f})")

@@ -33,7 +33,7 @@ class Trainer:
         if critic := self.groups.get("critic"):
             batch, needed = batch.union(critic.values.submit(rollout)), [*needed, "values"]
 
-        result = batch.select(needed, ["prompt", "response"]).get()
+        result = batch.select(needed, ["prompt", "response", "reward_texts"]).get()
         scores, mask = result.batch["scores"], result.batch["response_mask"]
         if critic:
             advantages, returns = gae(
@@ -43,6 +43,7 @@ class Trainer:
         else:
             targets = {"advantages": group_relative(scores, result.batch["group"], mask)}
         batch = batch.union(DataProto(targets))
+        result.metrics.add("advantages/nonzero", targets["advantages"] != 0, mask=mask)
 
         for _ in range(config.epochs):
             for update in [role.update.submit(batch) for role in self.learners.values()]:
@@ -55,7 +56,7 @@ class Trainer:
         for part in prompts.split(self.config.batch_size):
             rollout = actor.generate.submit(part).union(part)
             pooled.add(rollout.union(reward.score.submit(rollout)).get_metrics())
-        return {f"val/{key}": value for key, value in pooled.flush().items() if "time/" not in key}
+        return {f"val/{k}": v for k, v in pooled.flush().items() if not k.startswith("time/")}
 
     def probe_reference(self) -> list[float]:
         """Log-probabilities that tell this model from another, on any device and library."""
@@ -70,7 +71,8 @@ class Trainer:
         return {name: group for name, group in self.groups.items() if name in ("actor", "critic")}
 
     def start(self, reward: Callable[..., Any]) -> None:
-        config, spec = self.config, ModelSpec(self.config.model, self.config.seed)
+        config = self.config
+        spec = ModelSpec(config.model, config.seed, config.temperature)
         policy = UpdateSettings(
             config.lr, config.clip, config.kl_coef, config.entropy_coef, config.max_grad_norm
         )
@@ -82,6 +84,11 @@ class Trainer:
         if config.algorithm == "ppo":
             value = replace(policy, lr=config.critic_lr, clip=config.value_clip)
             self._add("critic", Critic, learners, config.gpus, spec, value, *where)
+
+    def finish(self) -> None:
+        """End a run that went well. `close` follows, and also ends one that did not."""
+        for role in self.learners.values():
+            role.finish()
 
     def close(self) -> None:
         while self.groups:

@@ -4,6 +4,7 @@ import html
 import io
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,20 @@ def write_report(folder: RunFolder) -> Path:
         raise DataProtoError(f"{folder.path} holds no run: it has no {METRICS}.")
     log, samples = folder.read_log(METRICS), folder.read_log(SAMPLES)
     settings = folder.settings() if (folder.path / "run.json").is_file() else {}
+    try:
+        page = _page(html.escape(folder.path.resolve().name), settings, log, samples)
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise DataProtoError(f"Cannot chart {folder.path / METRICS}: {error}.") from error
+    (folder.path / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
+    return folder.path / "report.html"
+
+
+def _page(name: str, settings: dict[str, Any], log: Log, samples: Log) -> str:
     best = next((int(r["val/best_step"]) for r in reversed(log) if "val/best_step" in r), None)
     charts = [_lines(title, keys, log, best) for title, keys in _CHARTS.items()]
     shown = {samples[0]["step"], best, samples[-1]["step"]} if samples else set()
-    columns = ("step", "prompt", "response", "reward")
-    name = html.escape(folder.path.resolve().name)
-    page = f"""<!doctype html>
+    columns = [*dict.fromkeys(["step", "prompt", "response", "reward", *chain(*samples)])]
+    return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{name}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -59,12 +68,10 @@ def write_report(folder: RunFolder) -> Path:
 <div class="charts">{"".join(charts)}</div>
 <h2>Time by phase and rank</h2>{_phases(log)}
 <h2>Sample responses</h2>
-{_table(columns, ([s.get(key) for key in columns] for s in samples if s["step"] in shown))}
+{_table(columns, ([s.get(key, "") for key in columns] for s in samples if s["step"] in shown))}
 <h2>Settings</h2>{_table(("setting", "value"), (i for i in settings.items() if i[1] is not None))}
 </body></html>
 """
-    (folder.path / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
-    return folder.path / "report.html"
 
 
 def _series(log: Log, key: str) -> dict[int, float]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import fcntl
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,25 @@ import numpy as np
 from dataproto import DataProtoError
 from trainers.config import Config
 
-VERSION = 1
+VERSION = 2
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+_STATE_KEYS = {
+    "step",
+    "logged_step",
+    "best_step",
+    "prompts",
+    "interval",
+    "tracker",
+}  # in any version
+# What a run that fails before its first step may leave, beside empty logs.
+_BEFORE_A_STEP = ("run.json", ".run.json.*.partial", ".*.jsonl.*.partial")
+_DASHBOARDS = ("tensorboard", "wandb", "wandb.json")
 
 Files = dict[str, np.ndarray]  # as a role saves and loads them: each file's bytes, by its path
+
+
+class _Damaged(DataProtoError):
+    """A file of the run is not as it was written."""
 
 
 class RunFolder:
@@ -30,12 +46,17 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         if not (self.path / "run.json").is_file():
             raise DataProtoError(f"{self.path} holds no run: it has no run.json.")
-        return _read_versioned(self.path / "run.json")["config"]
+        if not isinstance(settings := _read_versioned(self.path / "run.json").get("config"), dict):
+            raise DataProtoError(f"{self.path / 'run.json'} is damaged: it has no settings.")
+        return settings
 
     def is_new(self) -> bool:
         """Whether there is nothing to lose: at most a run that failed before its first step."""
+        is_run = (self.path / "run.json").is_file()
         return all(
-            path.name == "run.json" or (path.name in (METRICS, SAMPLES) and not path.stat().st_size)
+            any(map(path.match, _BEFORE_A_STEP))
+            or (is_run and path.name in _DASHBOARDS)
+            or (path.name in (METRICS, SAMPLES) and not path.stat().st_size)
             for path in (self.path.iterdir() if self.path.exists() else ())
         )
 
@@ -53,8 +74,7 @@ class RunFolder:
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
 
     def write_settings(self, config: Config) -> None:
-        with _replacing(self.path / "run.json") as scratch:
-            _write_versioned(scratch, {"config": dataclasses.asdict(config)})
+        self.write_note("run.json", {"config": dataclasses.asdict(config)})
 
     def release(self) -> None:
         if self._lock is not None:
@@ -70,9 +90,9 @@ class RunFolder:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    records.append(record := json.loads(line))
-                    record["step"] = int(record["step"])
-            except (ValueError, TypeError, KeyError):
+                    record = json.loads(line)
+                    records.append(record | {"step": int(record["step"])})
+            except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 if line.endswith(b"\n"):
                     raise DataProtoError(
                         f"{path}, line {number}: this is no logged step."
@@ -83,16 +103,25 @@ class RunFolder:
         with (self.path / name).open("a") as file:
             file.write("".join(json.dumps(record) + "\n" for record in records))
 
-    def rewind_logs(self, step: int) -> int:
-        """Forget and count the steps logged after `step`, so that each ends up logged once."""
-        dropped = {}
-        for name in (METRICS, SAMPLES):
-            records = self.read_log(name)
+    def log_lengths(self) -> dict[str, int]:
+        return {name: (self.path / name).read_bytes().count(b"\n") for name in (METRICS, SAMPLES)}
+
+    def rewind_logs(self, step: int) -> list[int]:
+        """Forget and return the steps logged after `step`, so that each ends up logged once."""
+        logs = {name: self.read_log(name) for name in (METRICS, SAMPLES)}
+        for name, records in logs.items():
             kept = [record for record in records if record["step"] <= step]
-            dropped[name] = len(records) - len(kept)
             with _replacing(self.path / name) as scratch:
                 scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
-        return dropped[METRICS]
+        return [record["step"] for record in logs[METRICS] if record["step"] > step]
+
+    def read_note(self, name: str) -> dict[str, Any]:
+        """A small JSON file that a rewind leaves alone; empty if there is none."""
+        return _read_versioned(self.path / name) if (self.path / name).exists() else {}
+
+    def write_note(self, name: str, content: dict[str, Any]) -> None:
+        with _replacing(self.path / name) as scratch:
+            _write_versioned(scratch, content)
 
     # Checkpoints
 
@@ -100,8 +129,15 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:06d}"
 
     def last_state(self) -> dict[str, Any] | None:
+        """The state in the last checkpoint, once all its files have been checked."""
         steps = self._saved_steps()
-        return _read_versioned(self.checkpoint(steps[-1]) / "state.json") if steps else None
+        try:
+            return self._state(steps[-1]) if steps else None
+        except _Damaged as error:
+            raise DataProtoError(
+                f"The last checkpoint is damaged: {error} Put back a whole copy, or "
+                f"{self._way_back(steps)}."
+            ) from None
 
     def role_files(self, step: int, role: str) -> Files:
         folder = self.checkpoint(step) / role
@@ -116,7 +152,8 @@ class RunFolder:
             with _replacing(target) as scratch:
                 for role, files in roles.items():
                     write_files(scratch / role, files())
-                _write_versioned(scratch / "state.json", state)
+                state = {**state, "files": _checksums(scratch)}
+                _write_versioned(scratch / "state.json", {**state, "checksum": _checksum(state)})
         except TimeoutError:  # a worker's, though Python counts it as an OSError
             raise
         except OSError as error:
@@ -127,6 +164,30 @@ class RunFolder:
         for step in set(self._saved_steps()) - {state["step"], state["best_step"]}:
             old = self.checkpoint(step)
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")), ignore_errors=True)
+
+    def _state(self, step: int) -> dict[str, Any]:
+        folder = self.checkpoint(step)
+        if not (folder / "state.json").is_file():
+            raise _Damaged(f"{folder / 'state.json'} is missing.")
+        state = _read_versioned(folder / "state.json")
+        if _STATE_KEYS - state.keys() or state["step"] != step:
+            raise _Damaged(f"{folder / 'state.json'} is not the state of step {step}.")
+        if state["version"] > 1 or "checksum" in state:
+            if state.get("checksum") != _checksum(state):
+                raise _Damaged(f"{folder / 'state.json'} does not match its checksum.")
+            found = _checksums(folder)
+            for name, checksum in state["files"].items():
+                if found.get(name) != checksum:
+                    raise _Damaged(f"{folder / name} is missing or does not match its checksum.")
+        return state
+
+    def _way_back(self, steps: list[int]) -> str:
+        for index in reversed(range(len(steps) - 1)):
+            with suppress(_Damaged):
+                self._state(steps[index])
+                later = " and ".join(str(self.checkpoint(step)) for step in steps[index + 1 :])
+                return f"remove {later} to resume from step {steps[index]}, which is whole"
+        return "start a new run, since no earlier checkpoint is whole"
 
     def _saved_steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
@@ -158,6 +219,19 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _checksums(folder: Path) -> dict[str, str]:
+    found = {}
+    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+        with path.open("rb") as file:
+            found[str(path.relative_to(folder))] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+def _checksum(state: dict[str, Any]) -> str:
+    content = {key: state[key] for key in state if key not in ("version", "checksum")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
 def _write_versioned(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps({"version": VERSION, **content}))
 
@@ -166,8 +240,8 @@ def _read_versioned(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         is_newer = content["version"] > VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise DataProtoError(f"{path} is damaged: {error!r}.") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _Damaged(f"{path} is damaged: {error!r}.") from None
     if is_newer:
         raise DataProtoError(
             f"{path} has the newer version {content['version']}. Upgrade dataproto."

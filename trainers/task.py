@@ -2,45 +2,39 @@
 
 import functools
 import hashlib
-import importlib.util
-import inspect
 import itertools
 import json
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from dataproto import DataProto, DataProtoError
+from dataproto import DataProto
 from trainers.config import Config
+from trainers.examples import Encoder, Example
 from trainers.prompts import Row, read_prompts
-from workers import ModelSpec
+from trainers.reward_file import RewardFile
+from workers import Reward
 
 _HELD_OUT_ONE_IN, _MIN_TO_HOLD_OUT, _MAX_HELD_OUT = 10, 20, 128
 _SHUFFLE, _SAMPLE, _HOLD_OUT = range(3)  # independent streams of one seed
-
-
-class Example(NamedTuple):
-    text: str
-    tokens: list[int]
-    row: Row
 
 
 class Task:
     """A step's batch depends on the seed and the step alone, so resuming needs no other state."""
 
     def __init__(self, config: Config, say: Callable[[str], None]) -> None:
-        self._config, self._say = config, say
-        rows = read_prompts(config.prompts) if config.prompts else reversal_prompts()
-        held_out = read_prompts(config.validation_prompts) if config.validation_prompts else {}
+        self._config = config
+        keys, file, other = config.prompt_key, config.prompts, config.validation_prompts
+        rows = read_prompts(file, keys) if file else reversal_prompts()
+        held_out = read_prompts(other, keys) if other else {}
         self.reward = RewardFile(config.reward) if config.reward else reversal_reward
-        self.reward_fingerprint = getattr(self.reward, "fingerprint", "built in")
-        self._tokenizer = ModelSpec(config.model).tokenizer()
-        self.training, self.held_out = self._encoded(rows), self._encoded(held_out)
+        encoder = Encoder(config, Reward(self.reward), say)
+        self.training, self.held_out = encoder.encode(rows), encoder.encode(held_out)
         distinct = list(dict.fromkeys(example.text for example in self.training))
+        if shared := len({example.text for example in self.held_out}.intersection(distinct)):
+            say(f"{shared} of the validation prompts are also training prompts.")
         if not held_out and config.validate_every and len(distinct) >= _MIN_TO_HOLD_OUT:
             count = min(len(distinct) // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)
             chosen = {
@@ -50,9 +44,14 @@ class Task:
             self.training = [example for example in self.training if example.text not in chosen]
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        rows = [[example.row for example in part] for part in (self.training, self.held_out)]
-        return hashlib.sha256(json.dumps(rows, default=repr).encode()).hexdigest()
+    def fingerprints(self) -> dict[str, str]:
+        """Digests of what a resumed run must share with the run so far."""
+        parts = self.training, self.held_out
+        return {
+            "prompts": _digest([[example.row for example in part] for part in parts]),
+            "tokens": _digest([_digest(example.tokens) for part in parts for example in part]),
+            "reward": getattr(self.reward, "fingerprint", "built in"),
+        }
 
     def batch(self, step: int) -> DataProto:
         """The next prompts of an endless run of shuffled passes, each repeated for GRPO."""
@@ -89,71 +88,9 @@ class Task:
             }
         )
 
-    def _encoded(self, rows: dict[str, Row]) -> list[Example]:
-        config, tokenizer = self._config, self._tokenizer
-        if config.response_tokens >= tokenizer.context:
-            raise DataProtoError(
-                f"response_tokens = {config.response_tokens} leaves no room for a prompt: the "
-                f"model takes {tokenizer.context} tokens."
-            )
-        limit = min(tokenizer.context - config.response_tokens, config.max_prompt_tokens or 2**62)
-        if not tokenizer.has_chat_template and any(
-            type(r["prompt"]) is list for r in rows.values()
-        ):
-            self._say("The model has no chat template, so messages are joined as plain text.")
-        examples = {}
-        for place, row in rows.items():
-            try:
-                examples[place] = Example(*tokenizer.encode(row["prompt"]), row)
-            except Exception as error:  # A chat template may raise anything.
-                raise DataProtoError(f"{place}: cannot tokenize the prompt: {error}") from error
-            if not examples[place].tokens:
-                raise DataProtoError(
-                    f"{place}: the prompt has no tokens. Is it empty, or does the model's folder "
-                    "lack its tokenizer?"
-                )
-        overlong = [place for place, example in examples.items() if len(example.tokens) > limit]
-        if overlong:
-            found = (
-                f"{len(overlong)} of {len(rows)} prompts are too long, over {limit} tokens; the "
-                f"first has {len(examples[overlong[0]].tokens)} ({overlong[0]})."
-            )
-            if not config.skip_overlong or len(overlong) == len(rows):
-                raise DataProtoError(f"{found} Shorten them, or set skip_overlong = true.")
-            self._say(f"{found} They are left out.")
-        return [example for example in examples.values() if len(example.tokens) <= limit]
 
-
-class RewardFile:
-    """`file.py:function`. It is pickled as the file's text, which each worker then runs."""
-
-    def __init__(self, target: str, source: bytes | None = None) -> None:
-        file, _, name = target.rpartition(":")
-        if not file or not name.isidentifier():
-            raise DataProtoError(f"The reward must be given as file.py:function, not {target!r}.")
-        self._target, self._source = target, Path(file).read_bytes() if source is None else source
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("_reward", None))
-        module.__file__, sys.modules["_reward"] = file, module
-        sys.path.append(str(Path(file).parent))  # for the modules beside it
-        try:
-            exec(compile(self._source, file, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            raise DataProtoError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
-        if not callable(function := getattr(module, name, None)):
-            names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-            raise DataProtoError(f"{file} has no function {name!r}. It has {names}.")
-        try:
-            inspect.signature(function).bind("prompt", "response", {})
-        except TypeError:
-            raise DataProtoError(f"{target} must take (prompt, response, row).") from None
-        self.__wrapped__ = function
-        self.fingerprint = hashlib.sha256(name.encode() + self._source).hexdigest()
-
-    def __call__(self, prompt: str, response: str, row: dict[str, Any]) -> Any:
-        return self.__wrapped__(prompt, response, row)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RewardFile, (self._target, self._source)
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()
 
 
 def reversal_prompts() -> dict[str, Row]:

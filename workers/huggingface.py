@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from dataproto import DataProtoError
-from workers.interfaces import LanguageModel, Prompt, plain_text, positions
+from workers.interfaces import LanguageModel, Prompt, as_text, plain_text, positions
+
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # by release and architecture
 
 
 class HfTokenizer:
@@ -18,18 +20,38 @@ class HfTokenizer:
         self._tokenizer = _pretrained("AutoTokenizer", name)
         self.context = getattr(config, "max_position_embeddings", self._tokenizer.model_max_length)
         self.has_chat_template = bool(self._tokenizer.chat_template)
+        self.special_tokens: Sequence[str] = self._tokenizer.all_special_tokens
 
-    def encode(self, prompt: Prompt) -> tuple[str, list[int]]:
-        is_chat = self.has_chat_template and not isinstance(prompt, str)
-        if is_chat:
-            template = self._tokenizer.apply_chat_template
-            text = template(prompt, add_generation_prompt=True, tokenize=False)
-        else:
+    def encode(self, prompt: Prompt, tools: list[Any] | None = None) -> tuple[str, list[int]]:
+        if isinstance(prompt, str) or not self.has_chat_template:
             text = plain_text(prompt)
-        return text, self._tokenizer(text, add_special_tokens=not is_chat, verbose=False).input_ids
+            tokens, start = self._tokens(text), self._start()
+            return text, tokens if tokens[: len(start)] == start else start + tokens
+        is_begun = prompt[-1]["role"] == "assistant"
+        text = self._tokenizer.apply_chat_template(
+            as_text(prompt),
+            tools=tools,
+            add_generation_prompt=not is_begun,
+            continue_final_message=is_begun,
+            tokenize=False,
+        )
+        return text, self._tokens(text)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+        # SentencePiece drops the space before a first word, so decode the two together.
+        before, whole = self._text(after), self._text([*after, *tokens])
+        return whole[len(before) :] if whole.startswith(before) else self._text(tokens)
+
+    def _start(self) -> list[int]:
+        """What the tokenizer puts before a text. What it puts after one would end the prompt."""
+        sample = self._tokenizer("a", return_special_tokens_mask=True)
+        return sample.input_ids[: [*sample.special_tokens_mask, 0].index(0)]
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
 
 class HfModel(LanguageModel):
@@ -38,8 +60,8 @@ class HfModel(LanguageModel):
         self._tokenizer = _pretrained("AutoTokenizer", name)
         self.model = _causal_model(name)
         self.width = self.model.get_output_embeddings().weight.shape[1]
-        takes = inspect.signature(self.model.forward).parameters  # transformers renamed this one.
-        self._cache = "cache" if "cache" in takes else "past_key_values"
+        takes = inspect.signature(self.model.forward).parameters
+        self._cache = next((name for name in _CACHE_NAMES if name in takes), None)
         stops = self.model.generation_config.eos_token_id
         stops = [*(stops if isinstance(stops, list) else [stops]), self._tokenizer.eos_token_id]
         self.stop_tokens = [token for token in stops if token is not None]
@@ -52,12 +74,29 @@ class HfModel(LanguageModel):
         return output.logits[:, -last:]
 
     def next_logits(self, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        inputs = _inputs(tokens, mask, start=0 if cache is None else -1)
-        output = self.model(**inputs, **{self._cache: cache}, use_cache=True, logits_to_keep=1)
+        if self._cache is None:
+            return super().next_logits(tokens, mask, cache)
+        # Each architecture knows what it needs beside its cache: Mamba, for one, takes no mask.
+        inputs = self.model.prepare_inputs_for_generation(
+            **_inputs(tokens, mask, start=0 if cache is None else -1),
+            **{self._cache: cache},
+            is_first_iteration=cache is None,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        output = self.model(**inputs)
         return output.logits[:, -1], getattr(output, self._cache)
 
     def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        # transformers loads generation settings that it then refuses to save, such as a
+        # temperature without do_sample. They are the model's own, so write them as they are.
+        generation = self.model.generation_config
+        self.model.generation_config = type(generation)()
+        try:
+            self.model.save_pretrained(folder)
+        finally:
+            self.model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
         self._tokenizer.save_pretrained(folder)
 
     def load(self, folder: Path) -> None:
@@ -73,7 +112,15 @@ def _inputs(tokens: Tensor, mask: Tensor, start: int = 0) -> dict[str, Tensor]:
 
 
 def _causal_model(name: str) -> Any:
-    return _pretrained("AutoModelForCausalLM", name, dtype=torch.float32)
+    model, found = _pretrained(
+        "AutoModelForCausalLM", name, dtype=torch.float32, output_loading_info=True
+    )
+    if found["missing_keys"]:  # Each rank would draw its own.
+        raise DataProtoError(
+            f"The model {name!r} has no weights for {sorted(found['missing_keys'])[:3]}. "
+            "Give a model that was saved as a causal language model."
+        )
+    return model
 
 
 def _pretrained(loader: str, name: str, **options: Any) -> Any:
@@ -87,8 +134,9 @@ def _pretrained(loader: str, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()  # One from every rank would bury the run's own.
     try:
         return getattr(transformers, loader).from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each file's reader has errors of its own.
+        cause = str(error).strip().partition("\n")[0]
         raise DataProtoError(
             f"Cannot load the model {name!r}, which must be a folder or the name of a causal "
-            f"model on huggingface.co: {str(error).splitlines()[0]}"
+            f"model on huggingface.co: {cause}"
         ) from error

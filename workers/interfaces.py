@@ -6,21 +6,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from dataproto import DataProtoError
 
-Prompt = str | list[dict[str, Any]]  # text, or chat messages
+Messages = list[dict[str, Any]]
+Prompt = str | Messages
 
 
 class Tokenizer(Protocol):
+    """Turns prompts into tokens, and tokens into text."""
+
     context: int  # the most tokens that the model takes
     has_chat_template: bool
+    special_tokens: Sequence[str]
 
-    def encode(self, prompt: Prompt) -> tuple[str, list[int]]:
-        """The text that the model sees, and its tokens."""
+    def encode(self, prompt: Prompt, tools: list[Any] | None = None) -> tuple[str, list[int]]:
+        """The text that the model sees, and its tokens. Only a chat template shows `tools`."""
 
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text that `tokens` add to the tokens `after`, with every space and special token."""
 
 
 class LanguageModel(nn.Module, ABC):
@@ -48,13 +54,38 @@ class LanguageModel(nn.Module, ABC):
     def load(self, folder: Path) -> None: ...
 
 
+@torch.no_grad()
+def sampling_gap(model: LanguageModel, device: str) -> float:
+    """How far a padded row's log-probabilities, sampled or rescored, are from the bare row's."""
+    tokens = torch.tensor([[0, 0, 3, 1, 2, 3], [1, 2, 3, 2, 1, 3]], device=device)
+    mask, cache, steps = tokens != 0, None, []
+    for end in (4, 5, 6):
+        logits, cache = model.next_logits(tokens[:, :end], mask[:, :end], cache)
+        steps.append(logits[0])
+    found = torch.stack([torch.stack(steps), model.logits(tokens, mask, 3)[0]]).log_softmax(-1)
+    bare = model.logits(tokens[:1, 2:], mask[:1, 2:], 3).log_softmax(-1)
+    return float(torch.where(found == bare, 0, found - bare).abs().max())  # Both may be -inf.
+
+
 def positions(mask: Tensor) -> Tensor:
     return (mask.long().cumsum(-1) - 1).clamp(min=0)
 
 
 def plain_text(prompt: Prompt) -> str:
     """For a model with no chat template: the messages' contents, one a line."""
-    return prompt if isinstance(prompt, str) else "\n".join(_text(m["content"]) for m in prompt)
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(str(message["content"]) for message in as_text(prompt))
+
+
+def as_text(messages: Messages) -> Messages:
+    """With each content as one string, since many templates would print a list's repr."""
+
+    def content(message: dict[str, Any]) -> Any:
+        is_tool_result = message["role"] == "tool" and isinstance(message.get("content"), dict)
+        return message["content"] if is_tool_result else _text(message.get("content"))
+
+    return [{**message, "content": content(message)} for message in messages]
 
 
 def _text(content: Any) -> str:
@@ -65,4 +96,6 @@ def _text(content: Any) -> str:
             return text
         case int() | float():
             return str(content)
+        case None:  # beside a tool call
+            return ""
     raise DataProtoError(f"A message holds {reprlib.repr(content)}, which is not text.")

@@ -1,66 +1,163 @@
 """The role that scores responses with a user's function."""
 
+import asyncio
 import copy
 import inspect
-import math
 import numbers
 import random
 import reprlib
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from controller import Dispatch, Worker, register
 from dataproto import DataProto, DataProtoError, Metrics
+from workers.reward_arguments import (
+    VERL_NAMES,
+    ground_truth,
+    signature_of,
+    verl_arguments,
+    verl_keywords,
+)
 
-RewardFunction = Callable[[str, str, dict[str, Any]], float | Mapping[str, float]]
+RewardFunction = Callable[..., Any]
+_SUMMARIES = ("mean", "std", "min", "max")
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class _Case(NamedTuple):
+    prompt: str
+    response: str
+    row: Mapping[str, Any]
+    seed: int
+
+    def error(self, problem: str) -> DataProtoError:
+        case = f"for the prompt {self.prompt[:80]!r} and the response {self.response[:80]!r}"
+        return DataProtoError(f"The reward function {problem}, {case}.")
 
 
 class Reward(Worker):
-    """`function(prompt, response, row)` gives a number, or a dict of `score` and other metrics."""
+    """Scores each response with `function`, which may be `async`.
+
+    A function with verl's parameters (`solution_str`, and any of `data_source`, `ground_truth` and
+    `extra_info`) gets them by name. Any other is called as `function(prompt, response, row)`. It
+    returns a number, or a dict in which `score` is that number and the other items are extras.
+
+    >>> reward = Reward(lambda solution_str, ground_truth: solution_str == ground_truth)
+    >>> rows = {"prompt": ["1+1="], "response": ["2"], "row": [{"answer": "2"}], "seed": [0]}
+    >>> reward.score(DataProto(None, rows)).batch["scores"]
+    tensor([1.])
+    """
 
     def __init__(self, function: RewardFunction) -> None:
-        self.function = function
+        self.function, self._keywords = function, verl_keywords(function)
+        # One loop for all calls, since a function's clients and locks are bound to their first.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
-    @register(Dispatch.DP_COMPUTE_PROTO, columns=("prompt", "response", "row", "seed"), copy=False)
+    def review(self, row: Mapping[str, Any]) -> list[str]:
+        """What a user should know of how `row` reaches the function. Raises if it cannot."""
+        remarks = []
+        if "ground_truth" in self._keywords:
+            column, truth = ground_truth(row)
+            if column != "reward_model":
+                remarks.append(f"The reward's ground_truth is the column {column!r}")
+            elif truth is None:
+                remarks.append("The reward's ground_truth is None")
+        if "data_source" in self._keywords and row.get("data_source") is None:
+            remarks.append("The reward's data_source is None, for lack of that column")
+        first_three = list(signature_of(self.function).parameters)[:3]
+        if not self._keywords and set(first_three) & set(VERL_NAMES):
+            remarks.append(
+                f"The reward's ({', '.join(first_three)}) get the prompt, the response and the "
+                f"row. To get verl's arguments, name them ({', '.join(VERL_NAMES)})"
+            )
+        return remarks
+
+    @register(Dispatch.DP_COMPUTE_PROTO, columns=_Case._fields, copy=False)
     def score(self, data: DataProto) -> DataProto:
-        out, scores = DataProto(), []
-        columns = (data.non_tensor_batch[key] for key in ("prompt", "response", "row", "seed"))
-        with out.metrics.timer("time/reward"):
-            for prompt, response, row, seed in zip(*columns):
-                score, others = self._judge(prompt, response, row, int(seed))
-                scores.append(score)
-                out.metrics.merge(others, prefix="reward/")
-        for kind in ("mean", "std", "min", "max"):
-            out.metrics.add(f"reward/{kind}", scores, reduce=kind)
-        return out.union(DataProto({"scores": torch.tensor(scores, dtype=torch.float32)}))
+        """Score rows of `prompt`, `response`, `row` and `seed`.
 
-    def _judge(self, prompt: str, response: str, row: Any, seed: int) -> tuple[float, Metrics]:
+        The global random generators are seeded with `seed` for each row. An `async` function
+        runs on all of a rank's rows at once.
+
+        Returns the float32 column `scores`, and `reward_texts`: for each row, a dict of the extras
+        that are not numbers. The others are the metrics `reward/KEY`, each a mean, beside the
+        score's own `reward/mean`, `std`, `min` and `max`.
+        """
+        cases = list(map(_Case, *(data.non_tensor_batch[key] for key in _Case._fields)))
+        metrics = Metrics()
+        with metrics.timer("time/reward"):
+            results = [self._call(case) for case in cases]
+            if any(map(inspect.isawaitable, results)):
+                results = self._runner.run(self._await_all(cases, results))
+        scores = [_score(case, result) for case, result in zip(cases, results)]
+        texts = np.array([_record_extras(result, metrics) for result in results], dtype=object)
+        for kind in _SUMMARIES:
+            metrics.add(f"reward/{kind}", scores, reduce=kind)
+        tensors = {"scores": torch.tensor(scores, dtype=torch.float32)}
+        return DataProto(tensors, {"reward_texts": texts}, metrics=metrics)
+
+    def _call(self, case: _Case) -> Any:
+        row = copy.deepcopy(case.row)  # The rows of one prompt share it, and it may be changed.
+        keywords = verl_arguments(self._keywords, case.response, row)
+        with self._running(case):
+            if keywords:
+                return self.function(**keywords)
+            return self.function(case.prompt, case.response, row)
+
+    async def _await_all(self, cases: list[_Case], results: list[Any]) -> list[Any]:
+        async def finish(case: _Case, result: Any) -> Any:
+            with self._running(case):
+                return await result if inspect.isawaitable(result) else result
+
+        # All finish before one raises, so that none is left on the loop for the next call.
+        finished = await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
+        for each in finished:
+            if isinstance(each, DataProtoError):
+                raise each
+        return finished
+
+    @contextmanager
+    def _running(self, case: _Case) -> Iterator[None]:
         # So that a function which draws random numbers gives the same on any rank, and on resume.
         for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed_with(seed)
+            seed_with(int(case.seed))
         try:
-            # Rows of one prompt share their `row`, which the function may change.
-            result = self.function(prompt, response, copy.deepcopy(row))
+            yield
         except (Exception, SystemExit) as error:
-            problem = f"raised {type(error).__name__}: {error} ({_line_in(self.function, error)})"
-            raise _error(problem, prompt, response) from error
-        others = dict(result) if isinstance(result, Mapping) else {"score": result}
-        score: Any = others.pop("score", None)
-        score = score.item() if getattr(score, "ndim", None) == 0 else score
-        if not isinstance(score, numbers.Real) or not math.isfinite(score):
-            problem = f"returned {reprlib.repr(result)}, not a finite number or a dict with 'score'"
-            raise _error(problem, prompt, response)
-        if taken := others.keys() & {"mean", "std", "min", "max"}:
-            raise _error(f"returned the keys {taken}, which the score's own use", prompt, response)
-        try:
-            return float(score), Metrics(others)
-        except DataProtoError as error:
-            problem = f"returned {reprlib.repr(others)} beside 'score', where only numbers can go"
-            raise _error(problem, prompt, response) from error
+            where = _line_in(self.function, error)
+            raise case.error(f"raised {type(error).__name__}: {error} ({where})") from error
+
+
+def _score(case: _Case, result: Any) -> float:
+    score: Any = result.get("score") if isinstance(result, Mapping) else result
+    score = score.item() if getattr(score, "ndim", None) == 0 else score
+    is_number = isinstance(score, numbers.Real)
+    if not (is_number and abs(score) <= _LARGEST):
+        wanted = "a finite number or a dict with 'score'"
+        raise case.error(f"returned {reprlib.repr(result)}, not {wanted}")
+    if isinstance(result, Mapping) and (taken := result.keys() & _SUMMARIES):
+        raise case.error(f"returned the keys {taken}, which the score's own metrics use")
+    return float(score)
+
+
+def _record_extras(result: Any, metrics: Metrics, prefix: str = "reward/") -> dict[str, str]:
+    """Add the numbers to `metrics`, and return the rest as text."""
+    texts: dict[str, str] = {}
+    for name, value in result.items() if isinstance(result, Mapping) else ():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            texts |= _record_extras(value, metrics, f"{key}/")
+        elif key != "reward/score":
+            try:  # The kind is declared, or a name such as hit_max_length would choose it.
+                metrics.add(key, list(Metrics({key: value}).get(key, ())), reduce="mean")
+            except DataProtoError:
+                texts[key] = str(value)
+    return texts
 
 
 def _line_in(function: RewardFunction, error: BaseException) -> str:
@@ -69,8 +166,3 @@ def _line_in(function: RewardFunction, error: BaseException) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     frame = ([each for each in frames if code and each.filename == code.co_filename] or frames)[-1]
     return f"{frame.filename}:{frame.lineno}"
-
-
-def _error(problem: str, prompt: str, response: str) -> DataProtoError:
-    case = f"for the prompt {prompt[:80]!r} and the response {response[:80]!r}"
-    return DataProtoError(f"The reward function {problem}, {case}.")

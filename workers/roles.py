@@ -15,24 +15,34 @@ from torch import Tensor, nn
 from controller import Dispatch, Execute, Worker, register
 from dataproto import DataProto, DataProtoError, Metrics
 from workers import losses
-from workers.interfaces import Tokenizer
+from workers.interfaces import Tokenizer, sampling_gap
 from workers.learner import Files, Learner
 from workers.models import ModelSpec
 
 PROMPT = ("prompt_ids", "prompt_mask")
 SEQUENCE = (*PROMPT, "responses", "response_mask")
+_MAX_SAMPLING_GAP = 0.02  # in log-probability; float32's rounding gives about 1e-4
 
 
 @dataclass(frozen=True)
 class UpdateSettings:
+    """How an `Actor` or a `Critic` learns.
+
+    `lr` is Adam's rate, and the gradient's norm is cut to `max_grad_norm`. `clip` bounds the
+    actor's probability ratio, or how far the critic's value moves. `kl_coef` and `entropy_coef`
+    weigh the actor's KL to the reference and its entropy; the critic ignores them.
+    """
+
     lr: float = 1e-3
-    clip: float = 0.2  # of the probability ratio, or of the value
+    clip: float = 0.2
     kl_coef: float = 0.0
     entropy_coef: float = 0.0
     max_grad_norm: float = 1.0
 
 
 class ModelRole(Worker):
+    """Holds a whole model on `device`, where "cuda" is the GPU that `LOCAL_RANK` names."""
+
     def __init__(self, spec: ModelSpec, micro_batch_size: int = 64, device: str = "cpu") -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise DataProtoError("This worker's torch sees no GPU. Ask for none, with gpus = 0.")
@@ -48,6 +58,7 @@ class ModelRole(Worker):
 
     @torch.no_grad()
     def infer(self, phase: str, data: DataProto, f: Callable[[DataProto], DataProto]) -> DataProto:
+        """Join `f` of each micro-batch on the CPU, with no gradients, timed as `time/PHASE`."""
         metrics = Metrics()
         with metrics.timer(f"time/{phase}"):
             result = DataProto.concat(f(part).to("cpu") for part in self.parts(data))
@@ -56,10 +67,16 @@ class ModelRole(Worker):
 
     def distribution(self, data: DataProto) -> Tensor:
         """The log-probability of every token, at each place of the response."""
-        return self.model.logits(*_inputs(data), data.batch["responses"].shape[1]).log_softmax(-1)
+        logits = self.model.logits(*_inputs(data), data.batch["responses"].shape[1])
+        return self._log_softmax(logits)
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        return (logits / self.spec.temperature).log_softmax(-1)
 
 
 class LearningRole(ModelRole):
+    """A role whose ranks sum their gradients, and so keep the same weights."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -72,11 +89,13 @@ class LearningRole(ModelRole):
         self.learner = Learner(self.model, self.head, settings.lr, self.world_size)
 
     def make_head(self) -> nn.Module:
+        """The module that is trained beside the model."""
         return nn.Identity()
 
     def learn(
         self, name: str, data: DataProto, loss: Callable[[DataProto, Metrics], Tensor]
     ) -> DataProto:
+        """Take one optimizer step on the mean of `loss` over all ranks' response tokens."""
         out = DataProto()
         with out.metrics.timer(f"time/{name}_update"):
             parts, limit = self.parts(data), self.settings.max_grad_norm
@@ -86,10 +105,12 @@ class LearningRole(ModelRole):
 
     @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
     def save(self) -> Files:
+        """The weights and the optimizer's state, as each file's bytes by its name."""
         return self.learner.save()
 
     @register(Dispatch.ONE_TO_ALL)
     def load(self, files: Files) -> None:
+        """Take up what `save` returned."""
         self.learner.load(files)
 
     @register(Dispatch.ONE_TO_ALL)
@@ -99,10 +120,15 @@ class LearningRole(ModelRole):
 
 
 class Reference(ModelRole):
-    """The policy as it was before training."""
+    """The policy as it was before training: `Reference(spec, micro_batch_size, device)`.
+
+    Its rows are as for `Actor`.
+    """
 
     @register(Dispatch.DP_COMPUTE_PROTO, columns=SEQUENCE, copy=False)
     def log_probs(self, data: DataProto) -> DataProto:
+        """`ref_log_probs`: the log-probability of each response token."""
+
         def score(part: DataProto) -> DataProto:
             return DataProto({"ref_log_probs": _chosen(self.distribution(part), part)})
 
@@ -110,10 +136,41 @@ class Reference(ModelRole):
 
 
 class Actor(LearningRole):
-    """The policy that is trained."""
+    """The policy that is trained.
+
+    A row is `prompt_ids` and `prompt_mask`, padded on the left, then `responses` and
+    `response_mask`, padded on the right. Every other tensor has one number a response token.
+    `micro_batch_size` rows go through the model at once, on `device`: "cpu", or "cuda" for the
+    worker's own GPU. A model whose sampled and rescored log-probabilities differ is refused.
+
+    >>> actor, ids = Actor(ModelSpec(), UpdateSettings()), torch.tensor([[1, 2]])
+    >>> rows = {"prompt_ids": ids, "prompt_mask": ids > 0, "noise": torch.tensor([[0.05, 0.95]])}
+    >>> actor.generate(DataProto(rows)).non_tensor_batch["response"].tolist()
+    ['09']
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: UpdateSettings,
+        micro_batch_size: int = 64,
+        device: str = "cpu",
+    ) -> None:
+        super().__init__(spec, settings, micro_batch_size, device)
+        refusal = f"Cannot train {spec.name}, so choose another model"
+        try:
+            gap = sampling_gap(self.model, self.device)
+        except Exception as error:  # An architecture may fail in any way.
+            raise DataProtoError(f"{refusal}: sampling from it raised {error!r}.") from error
+        if not gap <= _MAX_SAMPLING_GAP:
+            raise DataProtoError(
+                f"{refusal}: the log-probabilities of one response differ by {gap:.2g} between "
+                "sampling it, rescoring it and padding it."
+            )
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer of `spec`, loaded on first use."""
         return self.spec.tokenizer()
 
     @register(Dispatch.DP_COMPUTE_PROTO, columns=(*PROMPT, "noise"), copy=False)
@@ -121,6 +178,8 @@ class Actor(LearningRole):
         """Sample a token for each number of `noise`, uniform in [0, 1).
 
         The randomness comes with the row, so a response does not depend on the rank that makes it.
+        Returns `responses`, `response_mask`, `old_log_probs` and the text `response`. A stop token
+        ends a response: it is in `responses` and is trained on, but is left out of the text.
         """
         return self.infer("generate", data, self._sample)
 
@@ -139,6 +198,10 @@ class Actor(LearningRole):
         copy=False,
     )
     def update(self, data: DataProto) -> DataProto:
+        """One PPO step on rows with `old_log_probs`, `ref_log_probs` and `advantages`.
+
+        Returns the metrics `actor/loss`, `actor/kl`, `actor/clipped` and `actor/grad_norm`.
+        """
         return self.learn("actor", data, self._loss)
 
     def _loss(self, data: DataProto, metrics: Metrics) -> Tensor:
@@ -164,15 +227,25 @@ class Actor(LearningRole):
         going, cache, log_probs = torch.ones_like(mask[:, :1]), None, torch.zeros_like(noise)
         for place in range(noise.shape[1]):
             logits, cache = self.model.next_logits(tokens, mask, cache)
-            distribution = logits.log_softmax(-1)
+            distribution = self._log_softmax(logits)
             cumulative = distribution.exp().cumsum(-1)
             token = (cumulative <= noise[:, place, None] * cumulative[:, -1:]).sum(-1, keepdim=True)
             token = token.clamp(max=logits.shape[-1] - 1) * going
-            log_probs[:, place, None] = distribution.gather(-1, token) * going
+            log_probs[:, place, None] = torch.where(going, distribution.gather(-1, token), 0)
             tokens, mask = torch.cat([tokens, token], 1), torch.cat([mask, going], 1)
             going = going & ~torch.isin(token, stop_tokens)
-        responses, kept = tokens[:, -noise.shape[1] :], mask[:, -noise.shape[1] :]
-        texts = [self.tokenizer.decode(row[keep].tolist()) for row, keep in zip(responses, kept)]
+            if not going.any():
+                break
+        start = data.batch["prompt_ids"].shape[1]
+        rest = 0, start + noise.shape[1] - tokens.shape[1]  # Every rank's rows are equally wide.
+        responses, kept = (nn.functional.pad(each[:, start:], rest) for each in (tokens, mask))
+        written = kept & ~torch.isin(responses, stop_tokens)
+        texts = [
+            self.tokenizer.decode(response[keep].tolist(), after=prompt[real].tolist())
+            for response, keep, prompt, real in zip(
+                responses, written, tokens[:, :start], mask[:, :start]
+            )
+        ]
         tensors = {"responses": responses, "response_mask": kept, "old_log_probs": log_probs}
         out = DataProto(tensors, {"response": texts})
         out.metrics.add("tokens", mask, reduce="sum")
@@ -182,9 +255,10 @@ class Actor(LearningRole):
 
 
 class Critic(LearningRole):
-    """The same model with a value head."""
+    """The same model with a value head. Its arguments and rows are as for `Actor`."""
 
     def make_head(self) -> nn.Module:
+        """A linear layer that starts at zero."""
         head = nn.Linear(self.model.width, 1, device=self.device)
         for parameter in head.parameters():
             nn.init.zeros_(parameter)
@@ -192,10 +266,12 @@ class Critic(LearningRole):
 
     @register(Dispatch.DP_COMPUTE_PROTO, columns=SEQUENCE, copy=False)
     def values(self, data: DataProto) -> DataProto:
+        """`values`: the return that is expected before each response token."""
         return self.infer("values", data, lambda part: DataProto({"values": self._values(part)}))
 
     @register(Dispatch.DP_COMPUTE_PROTO, columns=(*SEQUENCE, "values", "returns"), copy=False)
     def update(self, data: DataProto) -> DataProto:
+        """One step from `values` towards `returns`. Returns `critic/loss` and `grad_norm`."""
         return self.learn("critic", data, self._loss)
 
     def _values(self, data: DataProto) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -18,13 +19,14 @@ class ByteTokenizer:
 
     context = _CONTEXT
     has_chat_template = False
+    special_tokens: Sequence[str] = ()
 
-    def encode(self, prompt: Prompt) -> tuple[str, list[int]]:
+    def encode(self, prompt: Prompt, tools: list[Any] | None = None) -> tuple[str, list[int]]:
         text = plain_text(prompt)
         return text, [(byte - ord("0")) % 256 for byte in text.encode(errors="replace")]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(map(str, tokens))
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+        return bytes((token + ord("0")) % 256 for token in tokens).decode(errors="replace")
 
 
 class TinyModel(LanguageModel):

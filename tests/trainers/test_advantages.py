@@ -26,3 +26,12 @@ def test_a_group_is_found_wherever_its_rows_are_and_equal_rewards_give_zero():
     advantages = group_relative(scores, groups, torch.tensor([[True, False]] * 5))
     assert advantages[:, 0].tolist() == pytest.approx([0, -1, 0, 1, 0], abs=0)
     assert not advantages[:, 1].any()
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([0.1 + 0.2 - 0.3, 0.0], [0, 0]), ([1e-5, 0.0], [1, -1]), ([1.0, 1.00001], [-1, 1])],
+)
+def test_rounding_gives_no_advantage_and_a_small_real_gap_counts_in_full(scores, expected):
+    found = group_relative(torch.tensor(scores), torch.zeros(2), torch.ones(2, 1, dtype=torch.bool))
+    assert found[:, 0].tolist() == pytest.approx(expected, rel=1e-6, abs=0)

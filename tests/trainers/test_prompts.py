@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pyarrow
@@ -5,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from dataproto import DataProtoError
+from trainers.cli import main
 from trainers.prompts import read_prompts
 
 ROWS = [
@@ -15,9 +17,9 @@ CSV = 'prompt,answer\n"Say ""hi"", then;\nstop",007\nCafé\u2028?,\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def read(tmp_path, name, content):
+def read(tmp_path, name, content, keys=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_prompts(tmp_path / name).values())
+    return list(read_prompts(tmp_path / name, keys).values())
 
 
 def separated_by(separator):
@@ -136,6 +138,8 @@ BROKEN = [
     ("p.csv", "prompt\n" + "b" * 16_000_001, "line 2: .*limit"),
     ("p.txt", "\n\n", "no prompts"),
     ("p.parquet", "PAR1", "not a whole Parquet"),
+    ("p.jsonl.gz", gzip.compress(b'"a"' * 99)[:-9], "not a whole gzip"),
+    ("p.jsonl.gz", gzip.compress(b" " * 10**6) * 600, "limit of 500 MB"),
     ("p.xlsx", "PK", "format"),
 ]
 
@@ -144,3 +148,77 @@ BROKEN = [
 def test_a_broken_file_gets_the_line_and_the_cause(tmp_path, name, content, message):
     with pytest.raises(DataProtoError, match=message):
         read(tmp_path, name, content)
+
+
+ALPACA = [
+    {"instruction": "Add.", "input": "1, 2", "output": "3"},
+    {"instruction": "Greet.", "input": "", "output": "Hi"},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.json", json.dumps(ALPACA)),
+        ("p.jsonl.gz", gzip.compress("\n".join(map(json.dumps, ALPACA)).encode())),
+        ("p.csv", 'Alpaca\n\nInstruction,Input,Output\nAdd.,"1, 2",3\nGreet.,,Hi\n'),
+        ("p.txt", "instruction\tinput\toutput\nAdd.\t1, 2\t3\nGreet.\t\tHi\n"),
+    ],
+    ids=range(4),
+)
+def test_several_prompt_keys_are_joined_and_a_wrong_one_is_refused(tmp_path, name, content):
+    assert read(tmp_path, name, content, ["instruction", "Input"]) == [
+        {"prompt": "Add.\n\n1, 2", **ALPACA[0]},
+        {"prompt": "Greet.", **ALPACA[1]},
+    ]
+    with pytest.raises(DataProtoError, match="no column is named 'inptu'"):
+        read(tmp_path, name, content, ["instruction", "inptu"])
+
+
+@pytest.mark.parametrize(
+    "row", [{"question": "Q", "answer": "#### 1"}, {"problem": "Q", "level": 1}]
+)
+def test_a_published_file_is_read_by_the_option_that_its_refusal_names(tmp_path, capsys, row):
+    (path := tmp_path / "p.jsonl").write_text(json.dumps(row))
+    assert main(["prompts", str(path)]) == 1
+    assert f"{list(row)}. Name the prompt's with --prompt-key" in capsys.readouterr().err
+    assert main(["prompts", str(path), "--prompt-key", next(iter(row))]) == 0
+    assert json.loads(capsys.readouterr().out) == {"prompt": "Q", **row}
+
+
+@pytest.mark.parametrize(
+    ("header", "rest", "key", "first"),
+    [
+        ("Kind,Question,Answer", "sum,1+1?,2\n", "Question", "1+1?"),
+        ("Question text,Correct answer", "Cue?,prompt\nSky?,blue\n", "Question text", "Cue?"),
+        ("Question text,2024 answer", "A?,a\nCue?,prompt\nSky?,blue\n", "Question text", "A?"),
+        ("Question text,Answer", '"Define:\nprompt\nplease",cue\n', "Answer", "cue"),
+    ],
+)
+def test_a_header_with_no_prompt_has_its_columns_listed(tmp_path, header, rest, key, first):
+    with pytest.raises(DataProtoError, match="line 1: .*--prompt-key") as refusal:
+        read(tmp_path, "p.csv", f"{header}\n{rest}")
+    assert str(header.split(",")) in str(refusal.value)
+    assert read(tmp_path, "p.csv", f"{header}\n{rest}", [key])[0]["prompt"] == first
+
+
+def test_parquet_structs_do_not_gain_each_others_fields(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    rows = [
+        {"prompt": [{"role": "user", "content": "a"}], "extra_info": {"x": 1}},
+        {"prompt": [call, {"role": "tool", "content": "b"}], "extra_info": {"y": [1, None]}},
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "p.parquet")
+    assert list(read_prompts(tmp_path / "p.parquet").values()) == rows
+
+
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_a_tiny_parquet_file_that_expands_to_5_gb_is_refused(tmp_path, store_schema):
+    column = pyarrow.DictionaryArray.from_arrays([0] * 5000, ["a" * 10**6])
+    options = {"compression": "zstd", "store_schema": store_schema, "write_statistics": False}
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": column}), tmp_path / "p.parquet", **options
+    )
+    assert (tmp_path / "p.parquet").stat().st_size < 2000
+    with pytest.raises(DataProtoError, match="limit of 500 MB"):
+        read_prompts(tmp_path / "p.parquet")

@@ -1,5 +1,6 @@
 """The command on the local backend."""
 
+import dataclasses
 import errno
 import json
 import shutil
@@ -14,6 +15,7 @@ from dataproto import DataProto
 from tests.trainers.runs import SMALL, gain, log_of, train, without_times, write_config
 from trainers import run_folder
 from trainers.cli import main
+from trainers.config import Config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -39,6 +41,7 @@ def test_the_log_counts_tokens_and_every_held_out_row(unbroken):
     assert {row["step"]: row["val/tokens"] for row in log if "val/tokens" in row} == {
         3: 700,
         6: 700,
+        8: 700,
     }
     assert {"tokens/per_second", "time/generate", "lag/reward", "actor/kl"} <= log[0].keys()
 
@@ -137,8 +140,8 @@ def test_a_checkpoint_with_no_probe_knows_its_model_by_name(tmp_path, tiny_gpt2,
     assert train(out, "--model", tiny_gpt2, "--steps", 1) == 0
     path = out / "checkpoints/step-000001/state.json"
     state = json.loads(path.read_text())
-    del state["reference"]
-    path.write_text(json.dumps(state))
+    del state["reference"], state["checksum"]
+    path.write_text(json.dumps(state | {"version": 1}))
     assert train(out, "--resume", "--model", other) == 1
     assert "not the model that the run began with" in capsys.readouterr().err
     assert train(out, "--resume", "--steps", 2) == 0
@@ -211,6 +214,21 @@ def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path
         ([], {"lr": 1e30, "critic_lr": 1e30}, "Training diverged"),
         (["--prompts", "empty.json", "--reward", "r.py:f"], {}, "has no tokens"),
         (["--prompts", "image.json", "--reward", "r.py:f"], {}, "which is not text"),
+        (
+            ["--prompts", "p.txt", "--reward", "r.py:two"],
+            {},
+            "It must take (prompt, response, row)",
+        ),
+        (["--prompts", "p.txt", "--reward", "r.py:verls"], {}, "line 1: The reward function takes"),
+        (["--prompt-key", "question"], {}, "Give that with --prompts"),
+        (["--batch-size", 10**30], {}, "batch_size must be at most"),
+        (["--clip", "1e300"], {}, "clip must be at most"),
+        (["--temperature", "nan"], {}, "temperature must be more than 0"),
+        (["--temperature", "1e-300"], {}, "Training diverged"),
+        ([], {"lr": 10**400}, "lr must be at most"),
+        ([], {"prompt_key": [1]}, "prompt_key must be of type str"),
+        ([], {"reward": "a\0.py:f"}, "zero byte"),
+        (["--reward", "~nobody-at-all/r.py:f"], {}, "No such file"),
         (["--workers", "0"], {}, "workers must be more than 0"),
         (["--resume"], {}, "holds no run"),
         ([], {"batchsize": 4}, "Did you mean 'batch_size'?"),
@@ -220,7 +238,11 @@ def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path
 )
 def test_bad_input_gets_one_message(tmp_path, monkeypatch, capsys, options, settings, message):
     monkeypatch.chdir(tmp_path)
-    Path("r.py").write_text("def f(prompt, response, row): return row['label']")
+    Path("r.py").write_text(
+        "def f(prompt, response, row): return row['label']\n"
+        "def two(prompt, response): return 0\n"
+        "def verls(solution_str, ground_truth): return 0\n"
+    )
     Path("p.txt").write_text("abc\nabcd\n")
     for name, content in {"empty": "", "image": [{"type": "image"}]}.items():
         Path(f"{name}.json").write_text(json.dumps([{"role": "user", "content": content}]))
@@ -244,3 +266,29 @@ def test_prompts_and_inspect_print_what_is_there(tmp_path, capsys):
     first, *rest = capsys.readouterr().out.splitlines()
     assert json.loads(first) == {"prompt": "hi", "n": "1"}
     assert {"  loss: 1.5", "  x: [1, 2]"} <= set(rest)
+
+
+def test_any_setting_is_an_option_that_wins_over_the_file(tmp_path, capsys):
+    options = "--steps", 1, "--batch-size", 4, "--no-skip-overlong", "--temperature", 0.5
+    assert train(tmp_path / "run", *options, batch_size=8, skip_overlong=True) == 0
+    saved = run_folder.RunFolder(tmp_path / "run").settings()
+    assert (saved["batch_size"], saved["skip_overlong"], saved["temperature"]) == (4, False, 0.5)
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    shown = capsys.readouterr().out
+    assert all(f"--{f.name.replace('_', '-')}" in shown for f in dataclasses.fields(Config))
+
+
+@pytest.mark.parametrize(("score", "times"), [("0.1 * len(p) % 0.1", 1), ("int(r)", 0)])
+def test_steps_with_no_advantage_are_pointed_out_once(tmp_path, capsys, score, times):
+    (tmp_path / "r.py").write_text(f"def f(p, r, row): return {score}")
+    options = "--reward", tmp_path / "r.py:f", "--algorithm", "grpo", "--steps", 4
+    assert train(tmp_path / "run", *options, batch_size=8, validate_every=0) == 0
+    assert capsys.readouterr().err.count("Every advantage has been zero for 3 steps") == times
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "trainers.parquet", raising=False)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    assert main(["prompts", str(tmp_path / "p.parquet")]) == 1
+    assert "pip install '.[parquet]'" in capsys.readouterr().err

@@ -1,8 +1,12 @@
+import asyncio
+import doctest
 import math
 
+import numpy as np
 import pytest
 import torch
 
+import workers
 from controller import Dispatch, WorkerError, WorkerGroup, register
 from dataproto import DataProto, DataProtoError, reduce_metrics
 from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings, process_group
@@ -114,13 +118,13 @@ def test_sampled_log_probs_match_a_plain_pass_over_each_unpadded_row(pretrained,
     assert reduce_metrics(data.metrics)["tokens"] == data.batch["prompt_mask"].sum() + mask.sum()
 
 
-def score(function):
+def score(function, row=None):
     data = DataProto(
         None,
         {
             "prompt": ["p"] * 3,
             "response": ["a", "bb", "cccccc"],
-            "row": [{}] * 3,
+            "row": [row or {}] * 3,
             "seed": [0, 1, 2],
         },
     )
@@ -137,8 +141,62 @@ def test_a_rewards_other_keys_become_metrics():
 
 @pytest.mark.parametrize(
     "result",
-    [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}, {"score": 1, "said": "4"}],
+    [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}, 1e300],
 )
 def test_a_reward_that_is_no_number_raises(result):
     with pytest.raises(WorkerError, match="The reward function returned"):
         score(lambda prompt, response, row: result)
+
+
+def test_extras_are_means_whatever_their_name_and_text_stays_with_its_row():
+    def reward(prompt, response, row):
+        is_long = len(response) > 2
+        deep = {"min_gap": np.float32(len(response)), "why": ["a"]}
+        return {"score": 1, "hit_max_length": is_long, "said": response, "in": deep, "no": None}
+
+    out = score(reward)
+    reduced = reduce_metrics(out.metrics)
+    assert (reduced["reward/hit_max_length"], reduced["reward/in/min_gap"]) == (1 / 3, 3)
+    assert out.non_tensor_batch["reward_texts"].tolist() == [
+        {"reward/said": said, "reward/in/why": "['a']"} for said in ("a", "bb", "cccccc")
+    ]
+
+
+VERL_ROW = {"data_source": "s", "reward_model": {"ground_truth": "bb"}, "extra_info": {"n": 7}}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda data_source, solution_str, ground_truth, extra_info=None: (
+            (data_source, solution_str, extra_info) == ("s", ground_truth, {"n": 7})
+        ),
+        lambda ground_truth, solution_str, method="strict": solution_str == ground_truth,
+        lambda solution_str, **rest: solution_str == rest["ground_truth"],
+        lambda **given: given["solution_str"] == given["ground_truth"],
+        lambda prompt, solution_str, row: solution_str == row["reward_model"]["ground_truth"],
+        lambda *args, **kwargs: args[:2] == ("p", "bb"),
+    ],
+)
+def test_verls_parameters_are_known_by_their_names(function):
+    assert score(function, VERL_ROW).batch["scores"].tolist() == [0, 1, 0]
+
+
+def test_an_async_reward_runs_a_ranks_rows_at_once_on_one_loop():
+    meeting = asyncio.Barrier(2)
+
+    async def reward(prompt, response, row):
+        await asyncio.wait_for(meeting.wait(), 10)
+        return 1 / len(response)
+
+    role, rows = Reward(reward), {"prompt": ["p"] * 2, "row": [{}] * 2, "seed": [0, 1]}
+    with pytest.raises(DataProtoError, match="raised ZeroDivisionError.*the response ''"):
+        role.score(DataProto(None, {**rows, "response": ["", "a"]}))
+    out = role.score(DataProto(None, {**rows, "response": ["a", "bb"]}))
+    assert out.batch["scores"].tolist() == [1, 0.5]
+
+
+@pytest.mark.parametrize("module", [workers.models, workers.reward, workers.roles])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted and not failed
