@@ -2,7 +2,7 @@
 
 import json
 import re
-import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,12 @@ _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _NOT_SPACE = re.compile(r"\S")
 
-Found = Iterator[tuple[str, Any]]  # where each row is in its file, and the row
-
 
 class Row(dict[str, Any]):
     """A row whose columns are found in any case, as spreadsheets' headers are typed."""
 
     def __missing__(self, key: str) -> Any:
-        if key not in self:
-            raise KeyError(key)
-        return next(value for name, value in self.items() if name.lower() == key.lower())
+        return {name.lower(): value for name, value in self.items()}[str(key).lower()]
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and key.lower() in map(str.lower, self)
@@ -50,10 +46,10 @@ def read_prompts(file: str | Path, keys: Sequence[str] | None = None) -> dict[st
     return {place: _with_prompt(place, row, keys) for place, row in rows.items()}
 
 
-def _values(path: Path, keys: list[str]) -> Found:
+def _values(path: Path, keys: list[str]) -> Iterator[tuple[str, Any]]:
+    path.stat()  # A file that is missing should say so.
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _FORMATS:
-        path.stat()  # A file that is missing should say so.
         raise DataProtoError(f"Cannot tell the format of {path}. Save it as one of {_FORMATS}.")
     if suffix == ".parquet":
         from trainers.parquet import read_parquet
@@ -68,7 +64,7 @@ def _values(path: Path, keys: list[str]) -> Found:
     return ((f"line {number}", line.rstrip()) for number, line in lines if line.strip())
 
 
-def _json(text: str, keys: list[str]) -> Found:
+def _json(text: str, keys: list[str]) -> Iterator[tuple[str, Any]]:
     """Any number of JSON values, so that lines and arrays read alike under either file name."""
     decoder, start, end, line = json.JSONDecoder(object_pairs_hook=_without_repeats), 0, 0, 1
     while found := _NOT_SPACE.search(text, end):
@@ -99,8 +95,7 @@ def _with_prompt(place: str, row: dict[str, Any], keys: list[str]) -> Row:
         prompt = _prompt(row, keys)
     except ValueError as error:
         raise DataProtoError(f"{place}: {error}.") from None
-    old = _named(row, ["prompt"])
-    return Row({"prompt": prompt} | {name: row[name] for name in row if name not in old})
+    return Row({"prompt": prompt} | {k: v for k, v in row.items() if k.strip().lower() != "prompt"})
 
 
 def _prompt(row: dict[str, Any], keys: list[str]) -> Any:
@@ -141,5 +136,7 @@ def _is_chat(value: Any) -> bool:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {statistics.mode(key for key, _ in pairs)!r} is given twice")
+        raise ValueError(
+            f"the key {Counter(k for k, _ in pairs).most_common()[0][0]!r} comes twice"
+        )
     return found

@@ -1,8 +1,6 @@
 """CSV and TSV as spreadsheets save them. The header, which names a key, tells the separator."""
 
 import csv
-import io
-import itertools
 from collections.abc import Collection, Iterator
 
 _ONE_COLUMN = "\0"  # the separator of a table whose prompts may hold any of the others
@@ -24,7 +22,7 @@ def is_table(text: str) -> bool:
 
 def read_table(text: str, keys: Collection[str], max_size: int) -> Iterator[tuple[str, dict]]:
     """Each row and its line. The `keys` are in lower case, and so are the names of the columns."""
-    lines = io.StringIO(text, newline="\n").readlines()
+    lines = [f"{line}\n" for line in text.split("\n")]
     start, separator = _find_header(lines, keys)
     spaced = f"{separator} " in lines[start]  # typed by hand, as "prompt, answer"
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=spaced, strict=True)
@@ -67,8 +65,8 @@ def no_column(key: str, columns: Collection[str]) -> str:
 
 
 def _find_header(lines: list[str], keys: Collection[str]) -> tuple[int, str]:
-    filled = (index for index, line in enumerate(lines) if line.strip(f" \n{_SEPARATORS}"))
-    top = {i: _separator(lines[i], keys) for i in itertools.islice(filled, _HEADER_WITHIN)}
+    filled = [index for index, line in enumerate(lines) if line.strip(f" \n{_SEPARATORS}")]
+    top = {i: _separator(lines[i], keys) for i in filled[:_HEADER_WITHIN]}
     headers = [(index, separator) for index, separator in top.items() if separator]
     names = {i: max((_names(lines[i], each) for each in _SEPARATORS), key=len) for i in top}
     if not headers:
@@ -79,18 +77,14 @@ def _find_header(lines: list[str], keys: Collection[str]) -> tuple[int, str]:
     if len(headers) > 1 and separator == _ONE_COLUMN != headers[1][1]:
         found = f"this line or line {headers[1][0] + 1} could be the header"
         raise BadLine(start + 1, f"{found}. Delete the title, or quote the prompt")
-    # A line above is a title only if it is narrower than the table, or reads as prose.
     width = max(len(_names(lines[start], separator)), 2)
-    wide = [index for index in top if index < start and len(names[index]) >= width]
-    if wide and (len(wide) > 1 or not _is_prose(lines[wide[0]], names[wide[0]], lines[start])):
-        advice = f"If this is a title, delete it, so that line {start + 1} could be the header"
-        raise BadLine(wide[0] + 1, f"{no_column(min(keys), names[wide[0]])}. {advice}")
+    for index in (wide := [i for i in top if i < start and len(names[i]) >= width]):
+        # A title is narrower than the table, or is prose, as "Sums, part two" and "Top 1,000" are.
+        is_spaced = ", " in lines[index] and ", " not in lines[start]
+        if len(wide) > 1 or not (is_spaced or any(name[0].isdigit() for name in names[index])):
+            advice = f"If this is a title, delete it, so that line {start + 1} could be the header"
+            raise BadLine(index + 1, f"{no_column(min(keys), names[index])}. {advice}")
     return start, separator
-
-
-def _is_prose(line: str, cells: list[str], header: str) -> bool:
-    """As "Questions, second set" and "Top 1,000" are, and no header that a program wrote."""
-    return (", " in line and ", " not in header) or any(cell[0].isdigit() for cell in cells)
 
 
 def _separator(line: str, keys: Collection[str]) -> str | None:

@@ -56,7 +56,10 @@ class LanguageModel(nn.Module, ABC):
 
 @torch.no_grad()
 def sampling_gap(model: LanguageModel, device: str) -> float:
-    """How far a padded row's log-probabilities, sampled or rescored, are from the bare row's."""
+    """How far a padded row's log-probabilities, sampled or rescored, are from the bare row's.
+
+    Each token counts by its probability, since rounding is largest where nothing is sampled.
+    """
     tokens = torch.tensor([[0, 0, 3, 1, 2, 3], [1, 2, 3, 2, 1, 3]], device=device)
     mask, cache, steps = tokens != 0, None, []
     for end in (4, 5, 6):
@@ -64,7 +67,8 @@ def sampling_gap(model: LanguageModel, device: str) -> float:
         steps.append(logits[0])
     found = torch.stack([torch.stack(steps), model.logits(tokens, mask, 3)[0]]).log_softmax(-1)
     bare = model.logits(tokens[:1, 2:], mask[:1, 2:], 3).log_softmax(-1)
-    return float(torch.where(found == bare, 0, found - bare).abs().max())  # Both may be -inf.
+    gaps = torch.where(found == bare, 0, found - bare).abs()  # Both may be -inf.
+    return float((gaps * bare.exp()).sum(-1).max())
 
 
 def positions(mask: Tensor) -> Tensor:

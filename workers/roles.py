@@ -21,7 +21,7 @@ from workers.models import ModelSpec
 
 PROMPT = ("prompt_ids", "prompt_mask")
 SEQUENCE = (*PROMPT, "responses", "response_mask")
-_MAX_SAMPLING_GAP = 0.02  # in log-probability; float32's rounding gives about 1e-4
+_MAX_SAMPLING_GAP = 0.02  # in log-probability, well above float32's rounding
 
 
 @dataclass(frozen=True)

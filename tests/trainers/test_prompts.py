@@ -212,9 +212,13 @@ def test_parquet_structs_do_not_gain_each_others_fields(tmp_path):
     assert list(read_prompts(tmp_path / "p.parquet").values()) == rows
 
 
+@pytest.mark.parametrize("in_one_row", [False, True])
 @pytest.mark.parametrize("store_schema", [False, True])
-def test_a_tiny_parquet_file_that_expands_to_5_gb_is_refused(tmp_path, store_schema):
+def test_a_tiny_parquet_file_that_expands_to_5_gb_is_refused(tmp_path, store_schema, in_one_row):
     column = pyarrow.DictionaryArray.from_arrays([0] * 5000, ["a" * 10**6])
+    if in_one_row:
+        messages = pyarrow.StructArray.from_arrays([column], ["content"])
+        column = pyarrow.ListArray.from_arrays([0, 5000], messages)
     options = {"compression": "zstd", "store_schema": store_schema, "write_statistics": False}
     pyarrow.parquet.write_table(
         pyarrow.table({"prompt": column}), tmp_path / "p.parquet", **options
@@ -222,3 +226,17 @@ def test_a_tiny_parquet_file_that_expands_to_5_gb_is_refused(tmp_path, store_sch
     assert (tmp_path / "p.parquet").stat().st_size < 2000
     with pytest.raises(DataProtoError, match="limit of 500 MB"):
         read_prompts(tmp_path / "p.parquet")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"row_group_size": 100},
+        {"dictionary_pagesize_limit": 100, "write_batch_size": 10},
+        {"use_dictionary": False, "column_encoding": {"prompt": "DELTA_BYTE_ARRAY"}},
+    ],
+)
+def test_parquet_reads_alike_however_it_is_encoded(tmp_path, options):
+    rows = [{"prompt": f"q{n}", "tags": [{"name": f"t{n}"}] * (n % 3), "n": n} for n in range(600)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "p.parquet", **options)
+    assert list(read_prompts(tmp_path / "p.parquet").values()) == rows
