@@ -93,7 +93,7 @@ class Reward(Worker):
         with metrics.timer("time/reward"):
             results = [self._call(case) for case in cases]
             if any(map(inspect.isawaitable, results)):
-                results = self._runner.run(self._await_all(cases, results))
+                results = self._await_all(cases, results)
         scores = [_score(case, result) for case, result in zip(cases, results)]
         texts = np.array([_record_extras(result, metrics) for result in results], dtype=object)
         for kind in _SUMMARIES:
@@ -109,13 +109,18 @@ class Reward(Worker):
                 return self.function(**keywords)
             return self.function(case.prompt, case.response, row)
 
-    async def _await_all(self, cases: list[_Case], results: list[Any]) -> list[Any]:
+    def _await_all(self, cases: list[_Case], results: list[Any]) -> list[Any]:
+        """Not an `async` method, or a plain function would run inside the worker's event loop."""
+
         async def finish(case: _Case, result: Any) -> Any:
             with self._running(case):
                 return await result if inspect.isawaitable(result) else result
 
-        # All finish before one raises, so that none is left on the loop for the next call.
-        finished = await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
+        async def finish_all() -> list[Any]:
+            # All finish before one raises, so that none is left on the loop for the next call.
+            return await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
+
+        finished = self._runner.run(finish_all())
         for each in finished:
             if isinstance(each, DataProtoError):
                 raise each

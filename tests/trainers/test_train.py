@@ -288,6 +288,7 @@ def test_steps_with_no_advantage_are_pointed_out_once(tmp_path, capsys, score, t
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys):
+    (tmp_path / "p.parquet").touch()
     monkeypatch.delitem(sys.modules, "trainers.parquet", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     assert main(["prompts", str(tmp_path / "p.parquet")]) == 1

@@ -118,7 +118,7 @@ def test_sampled_log_probs_match_a_plain_pass_over_each_unpadded_row(pretrained,
     assert reduce_metrics(data.metrics)["tokens"] == data.batch["prompt_mask"].sum() + mask.sum()
 
 
-def score(function, row=None):
+def score(function, row=None, backend="local"):
     data = DataProto(
         None,
         {
@@ -128,7 +128,7 @@ def score(function, row=None):
             "seed": [0, 1, 2],
         },
     )
-    with WorkerGroup(Reward, 2, args=(function,), backend="local") as group:
+    with WorkerGroup(Reward, 2, args=(function,), backend=backend) as group:
         return group.score(data)
 
 
@@ -194,6 +194,14 @@ def test_an_async_reward_runs_a_ranks_rows_at_once_on_one_loop():
         role.score(DataProto(None, {**rows, "response": ["", "a"]}))
     out = role.score(DataProto(None, {**rows, "response": ["a", "bb"]}))
     assert out.batch["scores"].tolist() == [1, 0.5]
+
+
+def test_a_reward_may_be_awaited_or_run_a_loop_of_its_own(backend):
+    def reward(prompt, response, row):
+        waiting = asyncio.sleep(0, len(response))
+        return asyncio.run(waiting) if response == "a" else waiting
+
+    assert score(reward, backend=backend).batch["scores"].tolist() == [1, 2, 6]
 
 
 @pytest.mark.parametrize("module", [workers.models, workers.reward, workers.roles])
