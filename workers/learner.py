@@ -1,6 +1,5 @@
 """Data-parallel training whose result does not depend on how the rows were split."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dataproto import DataProto, DataProtoError
-from workers.models import LanguageModel
+from workers import process_group
+from workers.interfaces import LanguageModel
 
 Files = dict[str, np.ndarray]  # the bytes of each file, by its path in a folder
 
@@ -29,7 +29,11 @@ class Learner:
         for parameter, gradient in zip(self._parameters, self._gradients.split(sizes)):
             parameter.grad = gradient.view_as(parameter)
         if self._is_shared and not dist.is_initialized():
-            _join_process_group(self._gradients.device)
+            process_group.join(self._gradients.device)
+
+    def finish(self) -> None:
+        if self._is_shared:
+            process_group.leave()
 
     def step(
         self, parts: Iterable[DataProto], loss: Callable[[DataProto], Tensor], max_norm: float
@@ -59,11 +63,14 @@ class Learner:
             self._model.save(Path(name))
             state = {"head": self._head.state_dict(), "optimizer": self._optimizer.state_dict()}
             torch.save(state, Path(name, "training.pt"))
-            return read_files(Path(name))
+            paths = (path for path in Path(name).rglob("*") if path.is_file())
+            return {str(path.relative_to(name)): np.fromfile(path, np.uint8) for path in paths}
 
     def load(self, files: Files) -> None:
         with tempfile.TemporaryDirectory() as name:
-            write_files(Path(name), files)
+            for file, content in files.items():
+                Path(name, file).parent.mkdir(parents=True, exist_ok=True)
+                Path(name, file).write_bytes(content.data)
             try:
                 self._model.load(Path(name))
                 state = torch.load(Path(name, "training.pt"), map_location="cpu", weights_only=True)
@@ -74,30 +81,3 @@ class Learner:
                 ) from error
         self._head.load_state_dict(state["head"])
         self._optimizer.load_state_dict(state["optimizer"])
-
-
-def read_files(folder: Path) -> Files:
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): np.fromfile(path, np.uint8) for path in paths}
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.data)
-
-
-def _join_process_group(device: torch.device) -> None:
-    if "DATAPROTO_GROUP_ID" not in os.environ:
-        raise DataProtoError("The local backend has no collectives: give a learning role one rank.")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
-        dist.init_process_group(backend)
-        return
-    # On one node, meet through a file: torch's TCP store would listen on every interface, and ask
-    # the DNS for its peers' names.
-    meeting = Path(tempfile.gettempdir(), f"dataproto-{os.environ['DATAPROTO_GROUP_ID']}")
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(backend, meeting.as_uri(), rank=rank, world_size=size)
-    dist.all_reduce(torch.zeros(1, device=device))
-    meeting.unlink(missing_ok=True)

@@ -1,11 +1,15 @@
+import asyncio
+import doctest
 import math
 
+import numpy as np
 import pytest
 import torch
 
+import workers
 from controller import Dispatch, WorkerError, WorkerGroup, register
-from dataproto import DataProto, reduce_metrics
-from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings
+from dataproto import DataProto, DataProtoError, reduce_metrics
+from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings, process_group
 
 ARGS = ModelSpec(seed=1), UpdateSettings(kl_coef=0.1, entropy_coef=0.01, clip=0.2), 2
 
@@ -20,6 +24,16 @@ class Both(Actor):
     @register(Dispatch.DP_COMPUTE_PROTO)
     def update_critic(self, data):
         return self.critic.update(data)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def sum_in_a_new_group(self):
+        total = torch.tensor(self.rank + 1)
+        torch.distributed.all_reduce(total, group=torch.distributed.new_group())
+        return int(total)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def has_store(self):
+        return process_group._file().exists()
 
     @register(Dispatch.ONE_TO_ALL)
     def weights(self):
@@ -55,6 +69,8 @@ def test_one_rank_and_three_with_uneven_shards_learn_the_same():
         WorkerGroup(Both, 1, args=ARGS, backend="local") as one,
         WorkerGroup(Both, 3, args=ARGS) as three,
     ):
+        assert three.has_store() == [True] * 3
+        assert three.sum_in_a_new_group() == [6] * 3
         [before] = one.weights()
         for rows in (7, 2):  # shards of 3, 2, 2; then of 1, 1, 0
             for method in ("update", "update_critic"):
@@ -69,6 +85,16 @@ def test_one_rank_and_three_with_uneven_shards_learn_the_same():
         assert (alone - shared[0]).abs().max() < 5e-5
         texts = [g.generate(rollout(7)).non_tensor_batch["response"].tolist() for g in (one, three)]
         assert texts[0] == texts[1]
+        three.finish()
+        assert three.has_store() == [False] * 3
+
+
+def test_a_second_rank_on_a_gpu_is_refused(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"))
+    process_group.claim_gpu(store, 0, "GPU-a")
+    process_group.claim_gpu(store, 1, "GPU-b")
+    with pytest.raises(DataProtoError, match="Ranks 1 and 2 are on one GPU"):
+        process_group.claim_gpu(store, 2, "GPU-b")
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
@@ -92,17 +118,17 @@ def test_sampled_log_probs_match_a_plain_pass_over_each_unpadded_row(pretrained,
     assert reduce_metrics(data.metrics)["tokens"] == data.batch["prompt_mask"].sum() + mask.sum()
 
 
-def score(function):
+def score(function, row=None, backend="local"):
     data = DataProto(
         None,
         {
             "prompt": ["p"] * 3,
             "response": ["a", "bb", "cccccc"],
-            "row": [{}] * 3,
+            "row": [row or {}] * 3,
             "seed": [0, 1, 2],
         },
     )
-    with WorkerGroup(Reward, 2, args=(function,), backend="local") as group:
+    with WorkerGroup(Reward, 2, args=(function,), backend=backend) as group:
         return group.score(data)
 
 
@@ -115,8 +141,70 @@ def test_a_rewards_other_keys_become_metrics():
 
 @pytest.mark.parametrize(
     "result",
-    [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}, {"score": 1, "said": "4"}],
+    [None, math.nan, "1", {"reward": 1}, {"score": 1, "mean": 2}, 1e300],
 )
 def test_a_reward_that_is_no_number_raises(result):
     with pytest.raises(WorkerError, match="The reward function returned"):
         score(lambda prompt, response, row: result)
+
+
+def test_extras_are_means_whatever_their_name_and_text_stays_with_its_row():
+    def reward(prompt, response, row):
+        is_long = len(response) > 2
+        deep = {"min_gap": np.float32(len(response)), "why": ["a"]}
+        return {"score": 1, "hit_max_length": is_long, "said": response, "in": deep, "no": None}
+
+    out = score(reward)
+    reduced = reduce_metrics(out.metrics)
+    assert (reduced["reward/hit_max_length"], reduced["reward/in/min_gap"]) == (1 / 3, 3)
+    assert out.non_tensor_batch["reward_texts"].tolist() == [
+        {"reward/said": said, "reward/in/why": "['a']"} for said in ("a", "bb", "cccccc")
+    ]
+
+
+VERL_ROW = {"data_source": "s", "reward_model": {"ground_truth": "bb"}, "extra_info": {"n": 7}}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda data_source, solution_str, ground_truth, extra_info=None: (
+            (data_source, solution_str, extra_info) == ("s", ground_truth, {"n": 7})
+        ),
+        lambda ground_truth, solution_str, method="strict": solution_str == ground_truth,
+        lambda solution_str, **rest: solution_str == rest["ground_truth"],
+        lambda **given: given["solution_str"] == given["ground_truth"],
+        lambda prompt, solution_str, row: solution_str == row["reward_model"]["ground_truth"],
+        lambda *args, **kwargs: args[:2] == ("p", "bb"),
+    ],
+)
+def test_verls_parameters_are_known_by_their_names(function):
+    assert score(function, VERL_ROW).batch["scores"].tolist() == [0, 1, 0]
+
+
+def test_an_async_reward_runs_a_ranks_rows_at_once_on_one_loop():
+    meeting = asyncio.Barrier(2)
+
+    async def reward(prompt, response, row):
+        await asyncio.wait_for(meeting.wait(), 10)
+        return 1 / len(response)
+
+    role, rows = Reward(reward), {"prompt": ["p"] * 2, "row": [{}] * 2, "seed": [0, 1]}
+    with pytest.raises(DataProtoError, match="raised ZeroDivisionError.*the response ''"):
+        role.score(DataProto(None, {**rows, "response": ["", "a"]}))
+    out = role.score(DataProto(None, {**rows, "response": ["a", "bb"]}))
+    assert out.batch["scores"].tolist() == [1, 0.5]
+
+
+def test_a_reward_may_be_awaited_or_run_a_loop_of_its_own(backend):
+    def reward(prompt, response, row):
+        waiting = asyncio.sleep(0, len(response))
+        return asyncio.run(waiting) if response == "a" else waiting
+
+    assert score(reward, backend=backend).batch["scores"].tolist() == [1, 2, 6]
+
+
+@pytest.mark.parametrize("module", [workers.models, workers.reward, workers.roles])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted and not failed
