@@ -5,7 +5,7 @@ The names here are the public interface; the modules behind them are private.
 
 from dataproto import preload  # noqa: F401 (it must come first)
 from dataproto.container import DataProto, DataProtoConfig
-from dataproto.errors import DataProtoError
+from dataproto.errors import DataProtoError, MissingKeyError, RowIndexError
 from dataproto.functions import (
     append_to_dict,
     collate_fn,
@@ -20,6 +20,7 @@ from dataproto.metrics.accumulator import MetricAccumulator
 from dataproto.metrics.best import BestTracker
 from dataproto.metrics.loggers import JsonlLogger, Logger, TensorBoardLogger, WandbLogger
 from dataproto.metrics.record import Metrics, reduce_metrics
+from dataproto.micro_batches import MicroBatches
 
 __all__ = [
     "BestTracker",
@@ -31,6 +32,9 @@ __all__ = [
     "Logger",
     "MetricAccumulator",
     "Metrics",
+    "MicroBatches",
+    "MissingKeyError",
+    "RowIndexError",
     "TensorBoardLogger",
     "WandbLogger",
     "append_to_dict",

@@ -6,7 +6,7 @@ import copy
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, SupportsIndex, overload
+from typing import Any, Literal, Self, SupportsIndex, overload
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from dataproto import columns, display, joining, storage, tensordicts, wire
+from dataproto import columns, display, joining, shard, storage, tensordicts, wire
 from dataproto.columns import Key, Rows, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError, RowIndexError
@@ -27,7 +27,9 @@ from dataproto.meta import (
     join_meta,
     update_meta,
 )
+from dataproto.metrics.device import moved
 from dataproto.metrics.record import Metrics, MetricsLike
+from dataproto.micro_batches import MicroBatches
 from dataproto.shard import ShardInfo
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
@@ -36,26 +38,35 @@ _PLAINLY = joining.How()
 
 
 class DataProtoConfig:
-    """`auto_padding = True` dispatches every batch as if its method had `pad=True`."""
+    """Settings for every batch of this process."""
 
     auto_padding: bool = False
+    """If True, every batch is dispatched as if its method had `pad=True`."""
 
 
 class DataProto:
-    """A batch.
+    """A batch: rows of tensors and objects, with their settings and measurements.
 
     - `batch`: a `TensorDict` of per-row tensors, dense or jagged, or None.
     - `non_tensor_batch`: per-row NumPy arrays. A list becomes one object a row.
     - `meta_info`: settings for the whole batch.
     - `metrics`: measurements, each counted once however the batch is cut and rejoined.
+
+    An operation that is refused raises `DataProtoError`, and leaves the batch as it was.
+
+    >>> data = DataProto({"ids": torch.arange(5)}, {"text": list("abcde")})
+    >>> [len(part) for part in data.chunk(2)]
+    [3, 2]
+    >>> data[data.batch["ids"] > 2].non_tensor_batch["text"].tolist()
+    ['d', 'e']
     """
 
-    batch: Any
+    batch: TensorDict
     non_tensor_batch: dict[str, Any]
     meta_info: dict[str, Any]
     _metrics: Metrics
     _row_mask: Tensor | None  # None while no row is filler
-    _shard: ShardInfo | None = None
+    _shard: ShardInfo | None = None  # set if these rows are a worker's share of a call
 
     def __init__(
         self,
@@ -75,6 +86,7 @@ class DataProto:
 
     @property
     def metrics(self) -> Metrics:
+        """The measurements that ride with this batch. A dict that is assigned is converted."""
         return self._metrics
 
     @metrics.setter
@@ -83,11 +95,11 @@ class DataProto:
 
     @property
     def row_mask(self) -> Tensor:
-        """False for the filler rows that padding added."""
+        """One boolean a row, on the device of the tensors: False for filler that padding added."""
         device = next((column.device for _, column in columns.leaves(self.batch)), None)
         if self._row_mask is None:
             return torch.ones(len(self), dtype=torch.bool, device=device)
-        return self._row_mask.to(device, copy=True, non_blocking=True)
+        return moved(self._row_mask.clone(), device)
 
     # Constructing
 
@@ -102,6 +114,15 @@ class DataProto:
         *,
         metrics: MetricsLike | None = None,
     ) -> Self:
+        """A batch of tensor columns and non-tensor columns, all with the same number of rows.
+
+        `num_batch_dims` must be 1. With `auto_padding`, every call pads this batch as if its
+        method had `pad=True`.
+
+        >>> data = DataProto.from_dict({"ids": torch.ones(2, 8)}, {"source": ["math", "code"]})
+        >>> len(data)
+        2
+        """
         if num_batch_dims != 1:
             raise DataProtoError(
                 f"A batch has one batch dimension, not {num_batch_dims}. Flatten the others."
@@ -122,7 +143,7 @@ class DataProto:
         *,
         metrics: MetricsLike | None = None,
     ) -> Self:
-        """Tensors go to `batch`; arrays and lists go to `non_tensor_batch`."""
+        """`from_dict` for one dict: tensors go to `batch`, and the rest to `non_tensor_batch`."""
         data = _as_dict("data", data)
         tensors = {name: v for name, v in data.items() if isinstance(v, Tensor | TensorDictBase)}
         others = {name: value for name, value in data.items() if name not in tensors}
@@ -137,7 +158,7 @@ class DataProto:
         *,
         metrics: MetricsLike | None = None,
     ) -> Self:
-        """The inverse of `to_tensordict`, but that non-tensor columns hold objects."""
+        """The inverse of `to_tensordict`. Non-tensor columns come back as arrays of objects."""
         batch, non_tensors, settings, carried, row_mask = tensordicts.take_apart(tensor_dict)
         settings |= meta_info or {}
         data = cls.from_dict(batch, non_tensors, settings, num_batch_dims, metrics=carried)
@@ -147,7 +168,15 @@ class DataProto:
 
     @classmethod
     def concat(cls, data: Iterable[DataProto], pad_values: Mapping[Key, Any] | None = None) -> Self:
-        """Join batches by row. Columns named in `pad_values` are right-padded to the widest."""
+        """Join batches by row, and merge their settings and metrics.
+
+        Parts that have rows must have the same columns. Tensors must agree in dtype and width,
+        but a column named in `pad_values` is right-padded with that value to the widest.
+
+        >>> parts = [DataProto({"ids": torch.tensor([row])}) for row in ([1], [2, 3])]
+        >>> DataProto.concat(parts, pad_values={"ids": 0}).batch["ids"].tolist()
+        [[1, 0], [2, 3]]
+        """
         if isinstance(data, DataProto) or not isinstance(data, Iterable):
             raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
         how = _PLAINLY if pad_values is None else joining.How(_as_dict("pad_values", pad_values))
@@ -167,6 +196,7 @@ class DataProto:
     @overload
     def __getitem__(self, item: Slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
     def __getitem__(self, item: Any) -> DataProtoItem | Self:
+        """One row for an integer; a batch for a slice, a list of positions or a boolean mask."""
         if type(item) is int:
             return self._item(item)
         if isinstance(item, Tensor | np.ndarray) and not item.ndim:
@@ -181,9 +211,11 @@ class DataProto:
     def slice(
         self, start: int | None = None, end: int | None = None, step: int | None = None
     ) -> Self:
+        """The same as `data[start:end:step]`."""
         return self[start:end:step]
 
     def select_idxs(self, idxs: Sequence[int] | np.ndarray | Tensor) -> Self:
+        """A copy of the rows at these positions, or of those where a boolean mask is True."""
         return self._take(columns.resolve(idxs, self._length()))
 
     def chunk(self, chunks: int) -> list[Self]:
@@ -198,7 +230,10 @@ class DataProto:
         return self._cut([slice(start, min(start + size, length), 1) for start in starts])
 
     def repeat(self, repeat_times: int = 2, interleave: bool = True) -> Self:
-        """Rows a, b become a, a, b, b; or a, b, a, b without `interleave`."""
+        """Repeat each row: a, b become a, a, b, b, or a, b, a, b without `interleave`.
+
+        The objects of a non-tensor column are not copied, so a row's repeats share one object.
+        """
         rows, times = np.arange(self._length()), whole_number("repeat_times", repeat_times, 0)
         return self._take(rows.repeat(times) if interleave else np.tile(rows, times))
 
@@ -250,11 +285,29 @@ class DataProto:
             raise DataProtoError(f"Cannot use these dataloader_kwargs: {error}") from error
         return (data[indices] for _ in range(epochs) for indices in loader)
 
+    def micro_batches(self, max_tokens: float, by: Key = "attention_mask") -> MicroBatches:
+        """Cut the batch into few parts of near-equal cost, none of which is over `max_tokens`.
+
+        A row's cost is the sum of its values in the column `by`, and a row over the budget raises.
+        In a call with `balance=by`, every rank gets the same number of parts. A rank with too few
+        rows gets parts of filler, whose `row_mask` is False.
+
+        >>> data = DataProto({"length": torch.tensor([6, 1, 4, 3])})
+        >>> parts = data.micro_batches(8, by="length")
+        >>> [part.batch["length"].tolist() for part in parts]
+        [[6, 1], [4, 3]]
+        >>> parts.join(part.batch["length"] * 10 for part in parts).tolist()
+        [60, 10, 40, 30]
+        """
+        return MicroBatches(self, max_tokens, by)
+
     def reorder(self, indices: Sequence[int] | np.ndarray | Tensor) -> None:
-        """`select_idxs`, in place."""
+        """Keep the rows at these positions, in this order, in place."""
         self._set_rows(self.select_idxs(indices))
 
-    def padding(self, padding_size: int, padding_candidate: str = "") -> None:
+    def padding(
+        self, padding_size: int, padding_candidate: Literal["", "first", "last"] = ""
+    ) -> None:
         """Append filler in place: copies of the last row, or of the "first"."""
         if padding_candidate not in ("", "first", "last"):
             raise DataProtoError(
@@ -263,6 +316,7 @@ class DataProto:
         size = whole_number("padding_size", padding_size, 0)
         if size:
             self._set_rows(self._with_filler([0 if padding_candidate == "first" else -1] * size))
+        self._shard = shard.for_part(self._shard)  # also on a rank that needed no filler
 
     # Columns
 
@@ -281,7 +335,7 @@ class DataProto:
         keys = None if batch_keys is None else self._tensor_keys(batch_keys)
         batch = None if self.batch is None else columns.shallow_copy(self.batch, keys)
         arrays = _only(dict(self.non_tensor_batch), non_tensor_batch_keys)
-        data = self._with_rows(batch, arrays, self._row_mask)
+        data = self._with_rows(batch, arrays, self._row_mask, same_rows=True)
         if meta_info_keys is not None:
             data.meta_info = MetaInfo(_only(data.meta_info, meta_info_keys))
         if deepcopy:
@@ -372,6 +426,8 @@ class DataProto:
         self.batch, self._row_mask = batch, row_mask
         self.non_tensor_batch.update(arrays)
         update_meta(self.meta_info, meta_info)
+        if self._shard is None and other._shard is not None and theirs == length:
+            self._shard = other._shard
         return self
 
     def to(self, device: torch.device | str | int) -> Self:
@@ -393,6 +449,18 @@ class DataProto:
             return len(next(iter(self.non_tensor_batch.values())))
         return 0 if self.batch is None else self.batch.batch_size[0]
 
+    def total(self, column: Key) -> int | float:
+        """The sum of a column over all the real rows of the call that this batch is a part of.
+
+        The method must name the column in `totals=`. Dividing each part's summed loss by it gives
+        the mean over the whole call, with no collective. Outside a call it is the sum over this
+        batch's own real rows.
+
+        >>> DataProto({"mask": torch.tensor([[1, 1, 0], [1, 0, 0]])}).total("mask")
+        3
+        """
+        return shard.total(self, column)
+
     def equals(self, other: object) -> bool:
         """Whether all four fields have equal values. NaN equals NaN."""
         return (
@@ -412,6 +480,7 @@ class DataProto:
         self._length()
 
     def is_padding_enabled(self) -> bool:
+        """Whether calls pad this batch, by its own `auto_padding` or by `DataProtoConfig`'s."""
         return bool(self.meta_info.get(AUTO_PADDING_KEY) or DataProtoConfig.auto_padding)
 
     def to_tensordict(self) -> TensorDictBase:
@@ -419,9 +488,11 @@ class DataProto:
         return tensordicts.put_together(self._length(), *self._shallow_copy()._fields())
 
     def get_data_info(self) -> str:
+        """A table of the columns, with their dtypes, shapes and sizes. It is also the `repr`."""
         return repr(self)
 
     def print_size(self, prefix: str = "") -> None:
+        """Print the bytes that the tensor and the non-tensor columns take, after `prefix`."""
         print(display.sizes(self._shallow_copy(), prefix))
 
     def __repr__(self) -> str:
@@ -438,6 +509,7 @@ class DataProto:
         data = self._take(np.arange(self._length()))
         data.non_tensor_batch = copy.deepcopy(self.non_tensor_batch, memo)
         data.meta_info = MetaInfo(copy.deepcopy(self.meta_info, memo))
+        data._shard = self._shard
         return data
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -472,13 +544,15 @@ class DataProto:
     @classmethod
     def _concat(cls, parts: Mapping[int, DataProto], how: joining.How) -> Self:
         """`concat` of parts by their numbers, which errors name."""
-        metrics, length, full = Metrics(), {}, {}
+        metrics, length, full, shards = Metrics(), {}, {}, []
         for number, part in parts.items():
             if not isinstance(part, DataProto):
                 raise DataProtoError(f"Cannot concat: part {number} is a {type(part).__name__}.")
             length[number] = part._length()
             if part._has_columns():
                 full[number] = part
+                if part._shard is not None:
+                    shards.append(part._shard)
             metrics.merge(part._metrics)
         meta_info = join_meta({n: part.meta_info for n, part in parts.items()}, "concat")
         if not full:
@@ -503,7 +577,10 @@ class DataProto:
         if any(part._row_mask is not None for part in full.values()):
             row_mask = torch.cat([part._real_rows() for part in full.values()])
             row_mask = row_mask if how.order is None else columns.take(row_mask, how.order)
-        return cls._of(batch, arrays, meta_info, metrics, row_mask)
+        data = cls._of(batch, arrays, meta_info, metrics, row_mask)
+        if shards:
+            data._shard = shard.for_join(shards)
+        return data
 
     def _fields(self) -> storage.Fields:
         meta_info = dict(self.meta_info)
@@ -566,13 +643,18 @@ class DataProto:
             return torch.ones(len(self), dtype=torch.bool, device="cpu")
         return self._row_mask
 
-    def _with_rows(self, batch: Any, arrays: dict[str, Any], row_mask: Tensor | None) -> Self:
-        return self._of(batch, arrays, copy_meta(self.meta_info), self._metrics.copy(), row_mask)
+    def _with_rows(
+        self, batch: Any, arrays: dict[str, Any], row_mask: Tensor | None, same_rows: bool = False
+    ) -> Self:
+        data = self._of(batch, arrays, copy_meta(self.meta_info), self._metrics.copy(), row_mask)
+        if self._shard is not None:
+            data._shard = self._shard if same_rows else shard.for_part(self._shard)
+        return data
 
     def _shallow_copy(self) -> Self:
         self._length()
         batch = None if self.batch is None else columns.shallow_copy(self.batch)
-        return self._with_rows(batch, dict(self.non_tensor_batch), self._row_mask)
+        return self._with_rows(batch, dict(self.non_tensor_batch), self._row_mask, same_rows=True)
 
     def _take(self, rows: Rows) -> Self:
         return self._with_rows(
@@ -599,6 +681,7 @@ class DataProto:
         item = DataProtoItem(None, {}, copy_meta(self.meta_info), self._metrics.copy())
         item._read_row(self.batch, self.non_tensor_batch, row % length)
         item._is_real = self._row_mask is None or bool(self._row_mask[row])
+        item._shard = self._shard
         return item
 
     def _with_filler(self, copies_of: Sequence[int] | np.ndarray) -> Self:
@@ -611,7 +694,7 @@ class DataProto:
 
     def _set_rows(self, source: DataProto) -> None:
         self.batch, self.non_tensor_batch = source.batch, source.non_tensor_batch
-        self._row_mask = source._row_mask
+        self._row_mask, self._shard = source._row_mask, source._shard
 
 
 def _as_dict(field: str, given: Mapping[Any, Any] | None) -> dict[Any, Any]:

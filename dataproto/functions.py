@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from dataproto import joining
+from dataproto import joining, shard
 from dataproto.container import DataProto
 from dataproto.errors import DataProtoError
 from dataproto.item import DataProtoItem
@@ -17,12 +17,18 @@ from dataproto.validation import whole_number
 
 
 def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataProto, int]:
-    """A new batch with filler rows, cycling from row 0, up to a multiple; and their number."""
+    """A new batch whose length is a multiple of `size_divisor`, and the number of rows added.
+
+    The added rows are *filler*: copies of the rows from 0 on, whose `row_mask` is False.
+    """
     pad_size = -len(_batch(data)) % whole_number("size_divisor", size_divisor, 1)
-    return data._with_filler(np.arange(pad_size)) if pad_size else data.select(), pad_size
+    padded = data._with_filler(np.arange(pad_size)) if pad_size else data.select()
+    padded._shard = shard.for_part(padded._shard)  # also on a rank that needed no filler
+    return padded, pad_size
 
 
 def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
+    """The batch without the `pad_size` rows that `pad_dataproto_to_divisor` added."""
     if whole_number("pad_size", pad_size, 0) > len(_batch(data)):
         raise DataProtoError(f"Cannot take {pad_size} rows of padding off {len(data)} rows.")
     real = data._real_rows()
@@ -34,13 +40,14 @@ def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
 
 
 def collate_fn(items: Iterable[DataProtoItem]) -> DataProto:
-    """Rows back into a batch, with the kinds of column that they came from."""
+    """Put rows, as `data[i]` gives them, into a batch with the kinds of column they had."""
     rows = []
     for item in items:
         if not isinstance(item, DataProtoItem):
             raise DataProtoError(f"collate_fn takes rows, batch[i], not a {type(item).__name__}.")
         row = DataProto(*item._as_columns(), item.meta_info, item.metrics)
         row._row_mask = None if item._is_real else torch.zeros(1, dtype=torch.bool, device="cpu")
+        row._shard = item._shard
         rows.append(row)
     return DataProto.concat(rows)
 
@@ -63,10 +70,13 @@ def append_to_dict(
         data.merge([{key: value} for key, value in named])
         return
     for key, value in named:
-        if isinstance(value, Series):
-            data[key] = Metrics({key: [data.get(key), value]})[key]
-        else:
+        held = data.get(key)
+        if not isinstance(value, Series):
             data.setdefault(key, []).extend(value if isinstance(value, list) else [value])
+        elif isinstance(held, Series) and held._owner is None and held._key == key:
+            held.extend(value)
+        else:
+            data[key] = Series(key, Metrics({key: [held, value]}))
 
 
 def union_tensor_dict(tensor_dict1: TensorDictBase, tensor_dict2: TensorDictBase) -> TensorDictBase:

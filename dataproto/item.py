@@ -15,11 +15,15 @@ from dataproto import columns, jagged, wire
 from dataproto.columns import Key, children
 from dataproto.equality import equal
 from dataproto.metrics.record import Metrics
+from dataproto.shard import ShardInfo
 
 
 @dataclass(eq=False)
 class DataProtoItem:
-    """What `batch[i]` gives, and `collate_fn` puts back together."""
+    """One row, as `data[i]` gives it. `collate_fn` puts rows back together.
+
+    It has the four fields of a `DataProto`, without the batch dimension.
+    """
 
     batch: Any = None  # a TensorDict with no batch dimension, or None
     non_tensor_batch: dict[str, Any] = field(default_factory=dict)
@@ -31,6 +35,7 @@ class DataProtoItem:
         self._ragged: dict[Key, int | None] = {}  # the ragged axis; None for the strided layout
         self._arrays: dict[str, tuple[np.dtype, int]] = {}  # dtype and number of dimensions
         self._is_real = True
+        self._shard: ShardInfo | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DataProtoItem) and equal(self._fields(), other._fields())
@@ -38,6 +43,7 @@ class DataProtoItem:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         batch = None if self.batch is None else wire.encode(self.batch, int(protocol))
         state = {**vars(self), "batch": None, "meta_info": dict(self.meta_info)}
+        del state["_shard"]
         return _rebuild, (batch, wire.compact(state))
 
     def _fields(self) -> tuple[Any, ...]:

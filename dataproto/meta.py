@@ -6,6 +6,7 @@ from typing import Any
 
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError
+from dataproto.metrics.entries import lock
 from dataproto.metrics.record import Metrics
 
 # verl's programs keep their metrics under this key, where they follow the rules of `metrics`.
@@ -29,7 +30,10 @@ def adopt_metrics(meta_info: dict[str, Any]) -> dict[str, Any]:
     if value is not None and not isinstance(value, Metrics):
         listed = isinstance(value, list) and all(isinstance(each, Mapping) for each in value)
         if listed or isinstance(value, Mapping):
-            meta_info[METRICS_KEY] = Metrics(value)
+            adopted = Metrics(value)
+            with lock:  # If two threads each put their own here, every number would count twice.
+                if meta_info.get(METRICS_KEY) is value:
+                    meta_info[METRICS_KEY] = adopted
     return meta_info
 
 

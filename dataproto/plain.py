@@ -18,8 +18,9 @@ from torch import Tensor
 from dataproto import columns, jagged, wire
 from dataproto.errors import DataProtoError
 from dataproto.meta import MetaInfo
-from dataproto.metrics import kinds
-from dataproto.metrics.entries import Table
+from dataproto.metrics import kinds, stats
+from dataproto.metrics.distribution import Median
+from dataproto.metrics.entries import Entry, Table
 from dataproto.metrics.record import Metrics
 from dataproto.metrics.series import Series
 from dataproto.metrics.stats import Stats
@@ -45,6 +46,7 @@ class Writer:
     def __init__(self) -> None:
         self.heap = bytearray()
         self.named: dict[str, Tensor] = {}
+        self.version = 1  # the oldest version of the format that holds what was written
 
     def node(self, value: Any, depth: int = 0, name: str | None = None) -> Any:
         kind = type(value)
@@ -73,8 +75,9 @@ class Writer:
         if kind is complex:
             return {"complex": [value.real, value.imag]}
         if kind is Metrics:
-            table = value._for_sending(value._table())
-            return {"metrics": [[k, value._declared[k], table.get(k, [])] for k in value]}
+            return {"metrics": self._metrics(value)}
+        if kind is Median:
+            return float(value)
         if kind is TensorDict:
             below = {
                 key: self.node(child, depth + 1, name and f"{name}/{key}")
@@ -95,6 +98,16 @@ class Writer:
             return {"pickle": [kind.__qualname__, self._put(cloudpickle.dumps(value))]}
         except Exception as error:
             raise DataProtoError(f"Cannot save a {kind.__qualname__}: {error}") from error
+
+    def _metrics(self, metrics: Metrics) -> list[Any]:
+        def written(entry: Entry) -> list[Any]:
+            id_, value, weight, rank = entry
+            return [id_, stats.to_plain(value) if isinstance(value, Stats) else value, weight, rank]
+
+        declared, table = metrics._on_host()
+        if any(map(kinds.needs_version_2, declared.values())):
+            self.version = 2
+        return [[key, declared[key], [*map(written, table.get(key, ()))]] for key in declared]
 
     def _tensor(self, tensor: Tensor, name: str | None) -> dict[str, Any] | None:
         dtype = wire.dtype_name(tensor.dtype)
@@ -187,10 +200,11 @@ def _dtype(name: str) -> torch.dtype:
 
 def _metrics(series: list[Any]) -> Metrics:
     def measured(value: Any) -> float | Stats:
-        return Stats(*map(float, value)) if isinstance(value, list) else float(value)
+        return stats.from_plain(value) if isinstance(value, list) else float(value)
 
     declared = {key: kind for key, kind, _ in series}
-    if unknown := set(declared.values()) - {None, kinds.TIMER, kinds.WEIGHTED, *kinds.REDUCTIONS}:
+    named = {kinds.split(each)[0] for each in declared.values()}
+    if unknown := named - {None, kinds.TIMER, kinds.WEIGHTED, *kinds.REDUCTIONS}:
         raise ValueError(f"it has metrics of the unknown kinds {unknown}")
     table: Table = {
         key: [(int(id_), measured(value), float(w), int(rank)) for id_, value, w, rank in run]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,34 @@ class ShardInfo(NamedTuple):
 def attach(batch: DataProto, info: ShardInfo) -> None:
     """Mark `batch` as a whole shard of a call."""
     batch._shard = info
+
+
+def for_part(info: ShardInfo | None) -> ShardInfo | None:
+    """What holds for rows taken from a shard: its totals, but not the costs of its rows."""
+    return info._replace(costs=()) if info is not None and len(info.costs) else info
+
+
+def for_join(infos: Iterable[ShardInfo]) -> ShardInfo:
+    """What holds for rows joined from these shards' parts: the totals on which they agree."""
+    first, *others = infos
+    totals = {
+        key: value
+        for key, value in first.totals.items()
+        if all(other.totals.get(key) == value for other in others)
+    }
+    return first._replace(totals=totals, costs=())
+
+
+def total(batch: DataProto, key: Key) -> int | float:
+    if batch._shard is None:
+        sums = row_sums(batch, key)[batch._real_rows().numpy()]
+        return math.fsum(sums) if sums.dtype.kind == "f" else int(sums.sum())
+    if not isinstance(key, str | tuple) or key not in batch._shard.totals:
+        raise DataProtoError(
+            f"These rows are part of a call, whose total of {key!r} did not come with them; they "
+            f"have {list(batch._shard.totals)}. Register the method with totals=[{key!r}]."
+        )
+    return batch._shard.totals[key]
 
 
 def row_sums(batch: DataProto, key: Key) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dataproto.errors import DataProtoError
-from dataproto.metrics import device, entries, kinds, stats
+from dataproto.metrics import device, distribution, entries, kinds, labels, stats
 from dataproto.metrics.device import OnDevice
 from dataproto.metrics.measure import Measurement, check_weight, operand
 from dataproto.metrics.record import MetricsLike, as_metrics
@@ -24,11 +26,15 @@ _Interval = dict[str, tuple[str | None, Stats]]  # each key's declared kind and 
 
 _REMEMBERED_ADDS = 100
 _MAX_DEVICE_PARTS = 64  # pooling on a device takes some thirty kernels, so it is done in bulk
-_STATE_VERSION = 1
+_MAX_DEVICE_DISTRIBUTIONS = 4  # each may take 284 kB
+_STATE_VERSIONS = (1, 2)  # 2 has labels or distributions
 
 
 class MetricAccumulator:
-    """Pools metrics from `add` to `flush`. A key in `counters` also gets a total and a rate.
+    """Pools metrics over an interval, from one `flush` to the next, in bounded memory.
+
+    A key in `counters` is summed, and also reported as `KEY/total` and `KEY/per_second`. With
+    `skip_nan`, NaN elements are dropped. Several threads may use one accumulator at once.
 
     >>> interval = MetricAccumulator()
     >>> interval.add({"loss": [1.0, 3.0]}, weight=1)  # each step counts once
@@ -37,7 +43,10 @@ class MetricAccumulator:
     {'loss': 5.0}
     """
 
+    _declared: dict[str, str | None]
+
     def __init__(self, counters: Iterable[str] = (), skip_nan: bool = False) -> None:
+        self._lock = threading.RLock()
         self._counters = tuple(key_list(counters))
         self._skip_nan = skip_nan
         self._totals: dict[str, float] = {}  # up to the last flush over a process group
@@ -47,69 +56,77 @@ class MetricAccumulator:
         self._start_interval()
 
     def add(self, metrics: MetricsLike, weight: Any = None) -> None:
-        """Pool the entries not seen yet. With a `weight`, each mean counts with that weight."""
-        metrics, weight = as_metrics(metrics), _checked(weight)
-        table = metrics._table()
-        declared: dict[str, str | None] = {}
-        added: dict[str, list[_Part]] = {}
-        for key, run in table.items():
-            fresh = [entry for entry in run if (key, entry[0]) not in self._seen]
-            if not fresh:
-                continue
-            declared[key] = kinds.agree(key, self._declared.get(key), metrics._declared[key])
-            kind = kinds.kind_of(key, declared[key])
-            added[key] = [(measured, own_weight) for _, measured, own_weight, _ in fresh]
-            if kind == kinds.TIMER:
-                added[key] = [(entries.reduce(key, fresh, kind, self._skip_nan) or 0.0, 1.0)]
-            elif kind == "mean" and weight is not None:
-                declared[key], added[key] = kind, [_reweighed(key, added[key], weight)]
-        # Nothing below can fail, so a refused add has changed nothing.
-        self._declared.update(declared)
-        for key, parts in added.items():
-            parts = self._parts.get(key, []) + parts
-            if len(parts) > _MAX_DEVICE_PARTS or _device_of(parts) is None:
-                parts = [(_pooled(key, parts), 1.0)]
-            self._parts[key] = parts
-        self._remember([(key, entry[0]) for key, run in table.items() for entry in run])
+        """Pool the entries that none of the last 100 adds had.
+
+        With a `weight`, each key of the kind `mean` counts with that weight, so `weight=1` makes
+        each step count once. With none, each element counts once.
+        """
+        (theirs, table), weight = as_metrics(metrics)._contents(), _checked(weight)
+        with self._lock:
+            fresh = {
+                key: found
+                for key, run in table.items()
+                if (found := [entry for entry in run if (key, entry[0]) not in self._seen])
+            }
+            declared = self._declared_with({key: kinds.inherited(theirs, key) for key in fresh})
+            pooled: dict[str, list[_Part]] = {}
+            for key, run in fresh.items():
+                kind = kinds.kind_in(declared, key)
+                parts = [(measured, own_weight) for _, measured, own_weight, _ in run]
+                if kind == kinds.TIMER:
+                    parts = [(entries.reduce(key, run, kind, self._skip_nan) or 0.0, 1.0)]
+                elif kind == "mean" and weight is not None:
+                    declared[key] = kinds.agree(key, declared[key], kind)
+                    parts = [_reweighed(key, parts, weight)]
+                pooled[key] = _bounded(key, self._parts.get(key, []) + parts, kind)
+            # Nothing below can fail, so a refused add has changed nothing.
+            self._declared = declared
+            self._parts.update(pooled)
+            self._remember([(key, entry[0]) for key, run in table.items() for entry in run])
 
     def flush(self, group: dist.ProcessGroup | None = None) -> dict[str, float]:
-        """End the interval and reduce it; over all the ranks of `group`, if one is given."""
-        shares = [self._share()] if group is None else _gathered(self._share_or_error(), group)
-        result = _reduced([share[0] for share in shares], self._skip_nan)
-        seconds = max(share[2] for share in shares)
-        for key in dict.fromkeys(key for share in shares for key in share[1]):
-            count = result.setdefault(key, 0.0)
-            self._own_totals[key] = count + sum(share[1].get(key, 0.0) for share in shares)
-            total = self._totals.get(key, 0.0) + self._own_totals[key]
-            if group is not None:
-                self._totals[key], self._own_totals[key] = total, 0.0
-            result[f"{key}/total"] = total
-            result[f"{key}/per_second"] = count / seconds if seconds else 0.0
-        self._start_interval()
-        return result
+        """End the interval, and return it reduced as by `reduce_metrics`.
+
+        With a process `group`, all its ranks must call this, and each gets the result over all.
+        """
+        with self._lock:
+            shares = [self._share()] if group is None else _gathered(self._share_or_error(), group)
+            result = _reduced([share[0] for share in shares], self._skip_nan)
+            seconds = max(share[2] for share in shares)
+            for key in dict.fromkeys(key for share in shares for key in share[1]):
+                count = result.setdefault(key, 0.0)
+                self._own_totals[key] = count + sum(share[1].get(key, 0.0) for share in shares)
+                total = self._totals.get(key, 0.0) + self._own_totals[key]
+                if group is not None:
+                    self._totals[key], self._own_totals[key] = total, 0.0
+                result[f"{key}/total"] = total
+                result[f"{key}/per_second"] = count / seconds if seconds else 0.0
+            self._start_interval()
+            return result
 
     def state_dict(self) -> dict[str, Any]:
         """Everything, the open interval included, as plain lists and dicts."""
-        interval, own_totals, seconds = self._share()
-        return {
-            "version": _STATE_VERSION,
-            "interval": {key: [kind, list(pooled)] for key, (kind, pooled) in interval.items()},
-            "seconds": seconds,
-            "totals": dict(self._totals),
-            "own_totals": own_totals,
-            "recent_adds": [[list(pair) for pair in add] for add in self._recent_adds],
-        }
+        with self._lock:
+            interval, own_totals, seconds = self._share()
+            return {
+                "version": 2 if any(kinds.needs_version_2(d) for d, _ in interval.values()) else 1,
+                "interval": {key: [d, stats.to_plain(s)] for key, (d, s) in interval.items()},
+                "seconds": seconds,
+                "totals": dict(self._totals),
+                "own_totals": own_totals,
+                "recent_adds": [[list(pair) for pair in add] for add in self._recent_adds],
+            }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Keys that were counters stay so, or their totals would go on as means."""
+        """Go on from a `state_dict()`. Keys that were counters there stay counters."""
         try:
-            if state["version"] != _STATE_VERSION:
-                raise ValueError(f"its version is {state['version']}, not {_STATE_VERSION}")
+            if state["version"] not in _STATE_VERSIONS:
+                raise ValueError(f"its version is {state['version']}, not in {_STATE_VERSIONS}")
             counters = dict.fromkeys([*self._counters, *state["own_totals"]])
             loaded = MetricAccumulator(counters, self._skip_nan)
             for key, (declared, pooled) in state["interval"].items():
                 loaded._declared[key] = kinds.agree(key, loaded._declared.get(key), declared)
-                loaded._parts[key] = [(Stats(*pooled), 1.0)]
+                loaded._parts[key] = [(stats.from_plain(pooled), 1.0)]
             loaded._started -= state["seconds"]
             loaded._totals, loaded._own_totals = dict(state["totals"]), dict(state["own_totals"])
             for add in state["recent_adds"]:
@@ -118,12 +135,29 @@ class MetricAccumulator:
             raise DataProtoError(
                 f"Cannot load this as a MetricAccumulator's state_dict(): {error!r}."
             ) from error
-        vars(self).update(vars(loaded))
+        with self._lock:
+            vars(self).update(loaded.__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return {name: copy.copy(value) for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def _start_interval(self) -> None:
-        self._declared: dict[str, str | None] = dict.fromkeys(self._counters, "sum")
+        self._declared = dict.fromkeys(self._counters, "sum")
         self._parts: dict[str, list[_Part]] = {}
         self._started = time.perf_counter()
+
+    def _declared_with(self, added: kinds.Declared) -> dict[str, str | None]:
+        """A copy of the interval's declarations, with those that an add brings."""
+        ours = self._declared
+        labels.check_count(ours, added)
+        declared = ours | {key: kinds.agree(key, ours.get(key), added[key]) for key in added}
+        if declared != ours:
+            distribution.check_names(declared)
+        return declared
 
     def _remember(self, identities: list[tuple[str, int]]) -> None:
         self._recent_adds.append(identities)
@@ -138,11 +172,12 @@ class MetricAccumulator:
         """This process's interval on the host, its counters' own totals, and its seconds."""
         device.fetch(m for run in self._parts.values() for m, _ in run if isinstance(m, OnDevice))
         interval: _Interval = {}
-        for key in list(self._parts):
+        for key, parts in self._parts.items():
             try:
-                pooled = stats.pool([entries.stats_of(key, *part) for part in self._parts[key]])
+                kind = kinds.kind_in(self._declared, key)
+                pooled = entries.pool(key, [entries.stats_of(key, *part) for part in parts], kind)
             except DataProtoError:
-                del self._parts[key]  # Or no later flush could report the other keys.
+                self._parts[key] = []  # Or no later flush could report the other keys.
                 raise
             interval[key] = self._declared[key], pooled
         own_totals = dict.fromkeys(self._counters, 0.0) | self._own_totals
@@ -166,17 +201,22 @@ def _gathered(share: Any, group: dist.ProcessGroup) -> list[Any]:
 
 
 def _reduced(intervals: list[_Interval], skip_nan: bool) -> dict[str, float]:
-    result = {}
-    for key in dict.fromkeys(key for interval in intervals for key in interval):
-        declared, parts = None, []
-        for own, pooled in (interval[key] for interval in intervals if key in interval):
-            declared = kinds.agree(key, declared, own)
-            parts.append(pooled.without_nans() if skip_nan else pooled)
-        kind = kinds.kind_of(key, declared)
+    declared: dict[str, str | None] = {}
+    by_key: dict[str, list[Stats]] = {}
+    for interval in intervals:
+        for key, (own, pooled) in interval.items():
+            declared[key] = kinds.agree(key, declared.get(key), own)
+            by_key.setdefault(key, []).append(pooled.without_nans() if skip_nan else pooled)
+    distribution.check_names(declared)
+    result: dict[str, float] = {}
+    for key, parts in by_key.items():
+        kind = kinds.kind_in(declared, key)
         if kind == kinds.TIMER:
             means = (kinds.value_of(part, "mean") for part in parts)
             kind, parts = "max", [stats.of_number(mean, 1.0) for mean in means if mean is not None]
-        if (value := kinds.value_of(stats.pool(parts), kind)) is not None:
+        if kind == kinds.DISTRIBUTION:
+            result |= distribution.report(key, distribution.pool(key, parts))
+        elif (value := kinds.value_of(stats.pool(parts), kind)) is not None:
             result[key] = value
     return result
 
@@ -197,6 +237,22 @@ def _checked(weight: Any) -> Tensor | float | None:
 
 def _device_of(parts: list[_Part]) -> Any:
     return next((m.tensor.device for m, _ in parts if isinstance(m, OnDevice)), None)
+
+
+def _bounded(key: str, parts: list[_Part], kind: str) -> list[_Part]:
+    """The parts, pooled into one unless they are a few on a device."""
+    where = _device_of(parts)
+    if kind != kinds.DISTRIBUTION:
+        is_few = where is not None and len(parts) <= _MAX_DEVICE_PARTS
+        return parts if is_few else [(_pooled(key, parts), 1.0)]
+    # The order of a distribution's parts does not matter, so those on the host stay there.
+    on_host = [entries.stats_of(key, m, w) for m, w in parts if not isinstance(m, OnDevice)]
+    on_device = [(m, w) for m, w in parts if isinstance(m, OnDevice)]
+    if any(m.tally is None and not m.is_number for m, _ in on_device):
+        raise distribution.not_counted(key)
+    if len(on_device) > _MAX_DEVICE_DISTRIBUTIONS:
+        on_device = [(device.pool_distributions(on_device, where), 1.0)]
+    return [(distribution.pool(key, on_host), 1.0), *on_device]
 
 
 def _pooled(key: str, parts: list[_Part], where: Any = None) -> Stats | OnDevice:

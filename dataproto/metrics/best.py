@@ -3,13 +3,16 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from dataproto.errors import DataProtoError, MissingKeyError
 
 
 class BestTracker:
-    """Follows one reduced metric. NaN is never a best.
+    """Follows one reduced metric, to find the best step and to stop early.
+
+    A value is a new best if it beats `best` by more than `min_delta`: downwards with
+    `mode="min"`, and upwards with `mode="max"`. NaN is never a best.
 
     >>> tracker = BestTracker("loss", patience=1)
     >>> [tracker.update({"loss": loss}) for loss in (3.0, 2.0, 2.5, 2.0)], tracker.should_stop
@@ -17,7 +20,11 @@ class BestTracker:
     """
 
     def __init__(
-        self, key: str, mode: str = "min", patience: int | None = None, min_delta: float = 0.0
+        self,
+        key: str,
+        mode: Literal["min", "max"] = "min",
+        patience: int | None = None,
+        min_delta: float = 0.0,
     ) -> None:
         if mode not in ("min", "max"):
             raise DataProtoError(f"mode must be 'min' or 'max', not {mode!r}.")
@@ -57,9 +64,11 @@ class BestTracker:
         return self.patience is not None and self._since_best > self.patience
 
     def state_dict(self) -> dict[str, Any]:
+        """The best value and the updates since, as plain data."""
         return {"key": self.key, "mode": self.mode, "best": self.best, "since": self._since_best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the `state_dict()` of a tracker with the same key and mode."""
         fits = isinstance(state, Mapping) and state.keys() == self.state_dict().keys()
         if not fits or (state["key"], state["mode"]) != (self.key, self.mode):
             raise DataProtoError(

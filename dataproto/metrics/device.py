@@ -1,47 +1,86 @@
 """`stats.py` for tensors on an accelerator. Only `fetch` ever waits for the device."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dataproto.metrics import buckets, stats
+from dataproto.metrics.buckets import Buckets
 from dataproto.metrics.stats import Stats
+
+# A *tally* is a distribution's buckets on a device. It has a count for every slot, or, where that
+# is shorter, the slot of every element. There is a slot for each bucket, and one for no bucket.
+_LEFT_OUT = 2 * buckets.INFINITE + 1
+_SLOTS = _LEFT_OUT + 1
 
 
 class OnDevice:
     """A measurement that has not come to the host: one number, or a *row*.
 
-    A row is the fields of `Stats`, then a count of invalid weights.
+    A row is the numbers of `Stats`, then a count of invalid weights.
     """
 
-    __slots__ = ("fetched", "invalid", "tensor")
+    tally: Tensor | None = None
+    _stream: Any = None  # the CUDA stream that computes the tensors
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, tally: Tensor | None = None) -> None:
+        self.tensor, self.tally = tensor, tally
         self.fetched: float | Stats | None = None
         self.invalid = False
+        if tensor.is_cuda:
+            self._stream = torch.cuda.current_stream(tensor.device)
 
     @property
     def is_number(self) -> bool:
         return self.tensor.numel() == 1
 
+    def ready(self) -> Tensor:
+        """The tensor, once the current stream has been told to wait for it. The host goes on."""
+        if self._stream is not None:
+            current = torch.cuda.current_stream(self.tensor.device)
+            if current != self._stream:
+                current.wait_stream(self._stream)
+                for tensor in (self.tensor, self.tally):
+                    if tensor is not None:
+                        tensor.record_stream(current)  # Or its memory could be reused too soon.
+        return self.tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tensor": self.ready(), "_stream": None}
+
 
 def fetch(measurements: Iterable[OnDevice]) -> None:
-    """Bring measurements to the host, in one transfer per device."""
+    """Bring measurements to the host: one transfer a device, and a second for any tallies."""
     by_device: dict[torch.device, list[OnDevice]] = defaultdict(list)
     for measurement in measurements:
         if measurement.fetched is None:
             by_device[measurement.tensor.device].append(measurement)
     for waiting in by_device.values():
-        numbers = iter(torch.cat([each.tensor for each in waiting]).cpu().tolist())
+        numbers = iter(torch.cat([each.ready() for each in waiting]).cpu().tolist())
+        counted = _fetch_buckets([each.tally for each in waiting if each.tally is not None])
         for each in waiting:
             if each.is_number:
                 each.fetched = next(numbers)
-            else:
-                each.fetched = Stats(*(next(numbers) for _ in Stats._fields))
-                each.invalid = next(numbers) > 0
+                continue
+            row = Stats(*itertools.islice(numbers, stats.NUMBERS))
+            each.invalid = next(numbers) > 0
+            each.fetched = row if each.tally is None else row._replace(buckets=next(counted))
+
+
+def moved(tensor: Tensor, device: torch.device | None) -> Tensor:
+    """`tensor.to(device)`, without making the host wait where that is safe.
+
+    It is safe from ordinary host memory to CUDA, which takes the bytes before it returns and
+    orders the copy on the stream. A copy to the host or to MPS could be read before it is done.
+    """
+    to_cuda = device is not None and device.type == "cuda"
+    return tensor.to(device, non_blocking=to_cuda and tensor.is_cpu and not tensor.is_pinned())
 
 
 def widen(value: Tensor | float, device: torch.device) -> Tensor:
@@ -49,12 +88,39 @@ def widen(value: Tensor | float, device: torch.device) -> Tensor:
     dtype = torch.float32 if device.type == "mps" else torch.float64
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=dtype, device=device)
-    return value.detach().to(dtype, copy=True).to(device, non_blocking=True)
+    value = moved(value, device) if value.is_mps else value  # It cannot be widened there.
+    return moved(value.detach().to(dtype, copy=True), device)
 
 
-def measure(values: Tensor, weights: Tensor, keep: Tensor | None, skip_nan: bool) -> OnDevice:
-    """Measure flat tensors of one length."""
-    return _pool(*_element_fields(values, weights, keep, skip_nan))
+def measure(
+    values: Tensor, weights: Tensor, keep: Tensor | None, skip_nan: bool, counted: bool
+) -> OnDevice:
+    """Measure flat tensors of one length; if `counted`, as a distribution."""
+    row = torch.stack(_pool(*_element_fields(values, weights, keep, skip_nan)))
+    return OnDevice(row, _tally(_slots(values, keep)) if counted else None)
+
+
+def measure_by_label(
+    values: Tensor,
+    weights: Tensor,
+    keep: Tensor | None,
+    skip_nan: bool,
+    counted: bool,
+    codes: Tensor,
+    labels: int,
+) -> list[OnDevice]:
+    """`measure` for each label. `codes` has the label of each of the equally long input rows."""
+    shape = (len(codes), -1)
+    elements = _element_fields(values, weights, keep, skip_nan)
+    by_row = _pool(*(field.reshape(shape) for field in elements))
+    rows = torch.stack(_pool_by_label(by_row, codes, labels), dim=1).unbind()
+    if not counted:
+        return [OnDevice(row) for row in rows]
+    slots = _slots(values, keep).reshape(shape)
+    return [
+        OnDevice(row, _tally(slots.masked_fill((codes != label)[:, None], _LEFT_OUT).flatten()))
+        for label, row in enumerate(rows)
+    ]
 
 
 def pool(parts: Sequence[Stats | tuple[OnDevice, float]], device: torch.device) -> OnDevice:
@@ -63,22 +129,32 @@ def pool(parts: Sequence[Stats | tuple[OnDevice, float]], device: torch.device) 
     numbers: dict[int, tuple[Tensor, float]] = {}
     for index, part in enumerate(parts):
         if isinstance(part, Stats):
-            rows[index] = widen(torch.tensor([*part, 0.0], dtype=torch.float64), device)
+            row = torch.tensor([*part[: stats.NUMBERS], 0.0], dtype=torch.float64)
+            rows[index] = widen(row, device)
         elif part[0].is_number:
-            numbers[index] = part[0].tensor.to(device, non_blocking=True), part[1]
+            numbers[index] = moved(part[0].ready(), device), part[1]
         else:
-            rows[index] = part[0].tensor.to(device, non_blocking=True)
+            rows[index] = moved(part[0].ready(), device)
     if numbers:
         values, weights = zip(*numbers.values())
         on_device = widen(torch.tensor(weights, dtype=torch.float64), device)
         fields = _element_fields(torch.cat(values), on_device, None, skip_nan=False)
         rows.update(zip(numbers, torch.stack(fields, dim=1)))
-    return _pool(*torch.stack([rows[index] for index in range(len(parts))]).unbind(dim=1))
+    pooled = _pool(*torch.stack([rows[index] for index in range(len(parts))]).unbind(dim=1))
+    return OnDevice(torch.stack(pooled))
+
+
+def pool_distributions(parts: Sequence[tuple[OnDevice, float]], device: torch.device) -> OnDevice:
+    """`pool` for single numbers and rows with tallies."""
+    row = pool(parts, device).tensor
+    tallies = (_slots(m.tensor, None) if m.tally is None else m.tally for m, _ in parts)
+    counts = [moved(tally if len(tally) == _SLOTS else _count(tally), device) for tally in tallies]
+    return OnDevice(row, torch.stack(counts).sum(0))
 
 
 def reweigh(row: OnDevice, weight: Tensor | float) -> OnDevice:
     """Let a row's mean count with another weight."""
-    total, old, spread, low, high, last, nans, ends_in_nan, skipped, invalid = row.tensor.unbind()
+    total, old, spread, low, high, last, nans, ends_in_nan, skipped, invalid = row.ready().unbind()
     new = widen(weight, row.tensor.device).reshape(())
     unused = (old == 0) | (new == 0)
     total = (total / old * new).masked_fill(unused, 0)
@@ -109,27 +185,83 @@ def _element_fields(
     return total, weights, zeros, values, values, values, nans, nans, skipped, invalid
 
 
-def _pool(*fields: Tensor) -> OnDevice:
+def _pool(*fields: Tensor) -> list[Tensor]:
+    """Pool along the last dimension."""
     totals, weights, spreads, lows, highs, lasts, nans, ends_in_nan, skipped, invalid = fields
     empty = weights == 0
-    total, weight = totals.sum(), weights.sum()
-    gaps = totals / weights - total / weight
-    row = [
+    total, weight = totals.sum(-1), weights.sum(-1)
+    gaps = totals / weights - (total / weight).unsqueeze(-1)
+    return [
         total,
         weight,
-        (spreads + weights * gaps * gaps).masked_fill(empty, 0).sum(),
-        lows.masked_fill(empty, math.inf).amin(),
-        highs.masked_fill(empty, -math.inf).amax(),
+        (spreads + weights * gaps * gaps).masked_fill(empty, 0).sum(-1),
+        lows.masked_fill(empty, math.inf).amin(-1),
+        highs.masked_fill(empty, -math.inf).amax(-1),
         _last(lasts, ~empty),
-        nans.sum(),
+        nans.sum(-1),
         _last(ends_in_nan, ~empty | (nans > 0)),
-        skipped.sum(),
-        invalid.sum(),
+        skipped.sum(-1),
+        invalid.sum(-1),
     ]
-    return OnDevice(torch.stack(row))
 
 
 def _last(values: Tensor, among: Tensor) -> Tensor:
     # Indexing by a mask, or by a 0-d tensor, would wait for the device; gather does not.
-    place = (torch.arange(len(values), device=values.device) * among).amax(0, keepdim=True)
-    return values.masked_fill(~among, 0).gather(0, place)[0]
+    place = (torch.arange(values.size(-1), device=values.device) * among).amax(-1, keepdim=True)
+    return values.masked_fill(~among, 0).gather(-1, place).squeeze(-1)
+
+
+def _pool_by_label(fields: Sequence[Tensor], codes: Tensor, labels: int) -> list[Tensor]:
+    """`_pool` of the rows of each label."""
+    totals, weights, spreads, lows, highs, lasts, nans, ends_in_nan, skipped, invalid = fields
+
+    def each(how: str, values: Tensor, start: float = 0) -> Tensor:
+        return values.new_full((labels,), start).scatter_reduce(0, codes, values, how)
+
+    def last(values: Tensor, among: Tensor) -> Tensor:
+        places = torch.arange(len(codes), device=codes.device, dtype=torch.int32)
+        place = each("amax", places.masked_fill(~among, -1), -1).long()
+        return values.gather(0, place.clamp(min=0)).masked_fill(place < 0, 0)
+
+    empty = weights == 0
+    total, weight = each("sum", totals), each("sum", weights)
+    gaps = totals / weights - (total / weight).gather(0, codes)
+    return [
+        total,
+        weight,
+        each("sum", (spreads + weights * gaps * gaps).masked_fill(empty, 0)),
+        each("amin", lows, math.inf),
+        each("amax", highs, -math.inf),
+        last(lasts, ~empty),
+        each("sum", nans),
+        last(ends_in_nan, ~empty | (nans > 0)),
+        each("sum", skipped),
+        each("sum", invalid),
+    ]
+
+
+def _slots(values: Tensor, keep: Tensor | None) -> Tensor:
+    sizes, left_out = values.abs(), values.isnan() if keep is None else values.isnan() | ~keep
+    ids = buckets.from_bits(sizes.view(torch.int64 if sizes.itemsize == 8 else torch.int32))
+    # In float32, as on MPS, the bits of zero and of infinity look like those of their neighbours.
+    ids = ids.masked_fill(sizes == 0, 0).masked_fill(sizes.isinf(), buckets.INFINITE)
+    return (torch.where(values < 0, -ids, ids) + buckets.INFINITE).masked_fill(left_out, _LEFT_OUT)
+
+
+def _tally(slots: Tensor) -> Tensor:
+    return slots if len(slots) < _SLOTS else _count(slots)
+
+
+def _count(slots: Tensor) -> Tensor:
+    # torch.bincount would read its largest input back, to size its result.
+    ones = slots.new_ones((), dtype=torch.int64).expand_as(slots)
+    return ones.new_zeros(_SLOTS).index_add(0, slots, ones)
+
+
+def _fetch_buckets(tallies: list[Tensor]) -> Iterator[Buckets]:
+    stops = np.cumsum([len(tally) for tally in tallies])
+    for tally in np.split(torch.cat(tallies).cpu().numpy(), stops[:-1]):
+        if len(tally) == _SLOTS:
+            yield buckets.tally(np.arange(_LEFT_OUT) - buckets.INFINITE, tally[:_LEFT_OUT])
+        else:
+            yield buckets.tally(tally[tally != _LEFT_OUT] - buckets.INFINITE)

@@ -4,19 +4,31 @@ import json
 import math
 import os
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from dataproto.errors import DataProtoError, import_extra
+from dataproto.metrics import distribution
+from dataproto.metrics.distribution import Median
+from dataproto.metrics.stats import Stats
+
+_HISTOGRAM_BINS = 64
 
 
 class Logger(ABC):
-    """Takes one dict of reduced metrics a step. A subclass implements `write` and `close`."""
+    """A place to send reduced metrics. A subclass implements `write` and `close`.
+
+    As a context manager, a logger closes when its block ends.
+    """
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
-        numbers = {}
+        """Log the result of `reduce_metrics` or `flush`, or any dict of numbers, at `step`."""
+        numbers, distributions = {}, {}
         for key, value in metrics.items():
             try:
                 numbers[key] = float(value)
@@ -25,15 +37,27 @@ class Logger(ABC):
                     f"Cannot log {key!r}: {value!r} is not one number. "
                     "Log the result of reduce_metrics() or flush()."
                 ) from error
+            if isinstance(value, Median):
+                name = key.removesuffix(f"/{distribution.MEDIAN}")
+                name = f"{name}/histogram" if name in metrics or name == "step" else name
+                distributions[name] = value.distribution
         if numbers.pop("step", step) != step:
             raise DataProtoError("The key 'step' is the step's own number. Rename that metric.")
         self.write(numbers, int(step))
+        if distributions:
+            self._write_distributions(distributions, int(step))
 
     @abstractmethod
-    def write(self, metrics: dict[str, float], step: int) -> None: ...
+    def write(self, metrics: dict[str, float], step: int) -> None:
+        """Send one step's numbers, which `log` has checked, to their destination."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Finish writing, and release what the logger holds."""
+
+    def _write_distributions(self, distributions: dict[str, Stats], step: int) -> None:
+        """For a destination that draws histograms."""
+        return
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +83,7 @@ class JsonlLogger(Logger):
                 self._file.write(b"\n")  # Keep the next line apart from one that a crash cut.
 
     def write(self, metrics: dict[str, float], step: int) -> None:
+        """Append one line."""
         strict = {k: v if math.isfinite(v) else json.dumps(v) for k, v in metrics.items()}
         line = json.dumps({"step": step, **strict}).encode() + b"\n"
         end = self._file.seek(0, os.SEEK_END)
@@ -70,11 +95,14 @@ class JsonlLogger(Logger):
             raise
 
     def close(self) -> None:
+        """Close the file."""
         self._file.close()
 
 
 class TensorBoardLogger(Logger):
-    """Writes TensorBoard event files. Needs the extra `tensorboard`.
+    """Writes TensorBoard event files, with a histogram for each distribution.
+
+    It needs the extra `tensorboard`.
 
     With `purge_step`, TensorBoard hides what earlier files hold from that step on.
     """
@@ -86,25 +114,78 @@ class TensorBoardLogger(Logger):
         self._writer = SummaryWriter(os.fspath(directory), purge_step=purge_step)
 
     def write(self, metrics: dict[str, float], step: int) -> None:
+        """Write a scalar for each key."""
         now = time.time()
         for key, value in metrics.items():
             self._writer.add_scalar(key, value, step, walltime=now)
         self._writer.flush()
 
     def close(self) -> None:
+        """Close the event file."""
         self._writer.close()
+
+    def _write_distributions(self, distributions: dict[str, Stats], step: int) -> None:
+        for key, pooled in distributions.items():
+            counts, edges = _even_histogram(pooled)
+            if len(counts):
+                squares = pooled.spread + pooled.total * pooled.mean
+                summary = edges[0], edges[-1], sum(counts), pooled.total, squares
+                self._writer.add_histogram_raw(key, *summary, edges[1:], counts, step)
+        self._writer.flush()
 
 
 class WandbLogger(Logger):
-    """Logs to a Weights & Biases run made by `wandb.init(**options)`. Needs the extra `wandb`."""
+    """Logs to Weights & Biases, with a histogram for each distribution. Needs the extra `wandb`.
+
+    The logger starts a run with `wandb.init(**options)`, and finishes it on `close`. If a run is
+    open already, the logger writes to that one and leaves it open. To start a second run beside
+    it, pass `reinit="create_new"`.
+    """
 
     def __init__(self, **options: Any) -> None:
-        self._run = import_extra("wandb", "wandb").init(**options)
-        # W&B's own step can only grow, and it drops a row that repeats one, as a resume may.
-        self._run.define_metric("*", step_metric="step")
+        self._wandb = import_extra("wandb", "wandb")
+        self._owns_run = self._wandb.run is None or options.get("reinit") == "create_new"
+        self._run = self._wandb.init(**options) if self._owns_run else self._wandb.run
+        self._defined = {"step"}
+        if self._owns_run:
+            # W&B's own step can only grow, and it drops a row that repeats one, as a resume may.
+            self._run.define_metric("*", step_metric="step")
+        elif options:
+            warnings.warn(
+                f"WandbLogger writes to the W&B run that is open, so it ignores {list(options)}. "
+                'For a run of its own, pass reinit="create_new".',
+                stacklevel=2,
+            )
 
     def write(self, metrics: dict[str, float], step: int) -> None:
-        self._run.log({"step": step, **metrics})
+        """Log one row, whose charts have `step` as their x axis."""
+        self._log(metrics, step)
 
     def close(self) -> None:
-        self._run.finish()
+        """Finish the run, if this logger started it."""
+        if self._owns_run:
+            self._run.finish()
+
+    def _write_distributions(self, distributions: dict[str, Stats], step: int) -> None:
+        binned = {key: _even_histogram(pooled) for key, pooled in distributions.items()}
+        draw = self._wandb.Histogram
+        self._log({key: draw(np_histogram=bins) for key, bins in binned.items() if bins[0]}, step)
+
+    def _log(self, row: Mapping[str, Any], step: int) -> None:
+        if not self._owns_run:  # The axes of the user's own charts stay as they are.
+            for key in row.keys() - self._defined:
+                self._run.define_metric(key, step_metric="step")
+            self._defined.update(row)
+        self._run.log({"step": step, **row})
+
+
+def _even_histogram(pooled: Stats) -> tuple[list[int], list[float]]:
+    """The counts and edges of the finite elements, in bins of one width as the viewers draw."""
+    values, counts = distribution.points(pooled)
+    values, counts = values[np.isfinite(values)], counts[np.isfinite(values)]
+    if not len(values):
+        return [], []
+    low = pooled.low if math.isfinite(pooled.low) else values[0]
+    high = pooled.high if math.isfinite(pooled.high) else values[-1]
+    edges = np.linspace(low, high, _HISTOGRAM_BINS + 1 if low < high else 2)
+    return np.histogram(values, edges, weights=counts)[0].tolist(), edges.tolist()

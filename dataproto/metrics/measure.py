@@ -3,6 +3,8 @@
 import math
 import numbers
 import reprlib
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,9 @@ from torch import Tensor
 
 from dataproto import jagged
 from dataproto.errors import DataProtoError
-from dataproto.metrics import device, stats
+from dataproto.metrics import buckets, device, stats
 from dataproto.metrics.device import OnDevice
+from dataproto.metrics.labels import Labels
 from dataproto.metrics.stats import Stats
 
 Measurement = float | Stats | OnDevice
@@ -22,41 +25,67 @@ _NUMPY_DTYPES = {torch.float64, torch.float32, torch.int64, torch.int32, torch.u
 
 
 def measure(
-    key: str, value: Any, weight: Any, mask: Any, skip_nan: bool
-) -> tuple[Measurement, float]:
-    """The measurement, and the weight that it has if it is a single number."""
+    key: str,
+    value: Any,
+    weight: Any,
+    mask: Any,
+    skip_nan: bool,
+    counted: bool = False,
+    labels: Labels | None = None,
+) -> tuple[Sequence[Measurement], float]:
+    """The measurement and then one for each label, and their weight if they are single numbers.
+
+    With `counted` they are distributions.
+    """
+    if labels is not None and labels.codes is None:
+        (whole,), weight = measure(key, value, weight, mask, skip_nan, counted)
+        return (whole, whole), weight
     masks = _listed(mask)
     if isinstance(value, np.ma.MaskedArray):
         masks.append(~np.ma.getmaskarray(value))
     value = operand(key, "value", value)
     weight = 1.0 if weight is None else operand(key, "weight", weight)
     masks = [operand(key, "mask", each) for each in masks]
+    codes: Any = None if labels is None else _fitted(key, labels, value, weight, *masks)
     for given in (value, weight, *masks):
         if isinstance(given, Tensor) and given.is_nested:
             value, weight, *masks = (_per_element(key, given, x) for x in (value, weight, *masks))
+            codes = None if codes is None else _per_element(key, given, codes)
             break
     if isinstance(weight, float):
         check_weight(key, weight)
-        if not masks and not skip_nan:
+        if not masks and not skip_nan and labels is None:
             if isinstance(value, float):
-                return value, weight
+                return (value,), weight
             if isinstance(value, Tensor) and value.numel() == 1:
-                return OnDevice(device.widen(value, value.device).reshape(1)), weight
+                return (OnDevice(device.widen(value, value.device).reshape(1)),), weight
     shape = _shape(value) or max((_shape(each) for each in (weight, *masks)), key=len)
+    shape = shape if codes is None else shape or _shape(codes)
     weight = _aligned(key, "weight", weight, shape)
     masks = [_aligned(key, "mask", each, shape) for each in masks]
+    names = 0 if labels is None else len(labels.names)
     if not math.prod(shape):
-        return Stats(), 1.0
+        return [Stats()] * (1 + names), 1.0
     for each in (value, weight, *masks):
         if isinstance(each, Tensor):
-            return _on_device(value, weight, masks, shape, skip_nan, each.device), 1.0
-    measured = _on_host(key, value, weight, masks, shape)
-    return measured.without_nans() if skip_nan else measured, 1.0
+            flat = _device_elements(value, weight, masks, shape, each.device)
+            on_device = [device.measure(*flat, skip_nan, counted)]
+            if names:
+                codes = _moved(codes, each.device).long()
+                on_device += device.measure_by_label(*flat, skip_nan, counted, codes, names)
+            return on_device, 1.0
+    elements = _host_elements(value, weight, masks, shape)
+    measured = [_on_host(key, *elements, counted)]
+    if names:
+        measured += _on_host_by_label(key, *elements, counted, codes, names)
+    return [each.without_nans() for each in measured] if skip_nan else measured, 1.0
 
 
 def operand(key: str, role: str, given: Any) -> Operand:
     """A float or an array if `given` is on the host; else the tensor as it is."""
     if isinstance(given, Tensor) and not given.is_complex():
+        if type(given) is not Tensor:
+            given = _whole(given)
         if not given.is_cpu or given.is_nested:
             return given.detach()
         array = (given if given.dtype in _NUMPY_DTYPES else given.double()).numpy(force=True)
@@ -74,16 +103,25 @@ def operand(key: str, role: str, given: Any) -> Operand:
     return array if array.ndim else float(array)
 
 
-def check_summable(key: str, value: Any, mask: Any) -> None:
-    """One number under a mask counts once for each element kept, which would multiply a total."""
-    is_number = isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0
+def is_repeated(key: str, value: Any, mask: Any, labels: Labels | None) -> bool:
+    """Whether `value` is one number that stands for many elements, so that it cannot be summed.
+
+    The number 1 can: it counts them.
+    """
+    is_number = value.ndim == 0 if hasattr(value, "ndim") else isinstance(value, numbers.Real)
     if not is_number or (type(value) in (int, float) and value == 1):
-        return
-    if any(_shape(operand(key, "mask", each)) for each in _listed(mask)):
-        raise DataProtoError(
-            f"Metric {key!r} sums one number, but its mask has many. Give the elements and "
-            "not their total, or 1 to count what the mask keeps."
-        )
+        return False
+    if labels is not None and labels.codes is not None:
+        return True
+    masks = _listed(mask)
+    return any(m.ndim if isinstance(m, Tensor) else _shape(operand(key, "mask", m)) for m in masks)
+
+
+def cannot_sum(key: str) -> DataProtoError:
+    return DataProtoError(
+        f"Metric {key!r} sums one number, but its mask or its labels have many. Give the elements "
+        "and not their total, or 1 to count them."
+    )
 
 
 def check_weight(key: str, weight: float) -> None:
@@ -91,6 +129,14 @@ def check_weight(key: str, weight: float) -> None:
         raise DataProtoError(
             f"Metric {key!r} has the weight {weight}. A weight must be finite and not negative."
         )
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """A `DTensor` as a plain tensor, which takes a collective unless it is replicated."""
+    module = sys.modules.get("torch.distributed.tensor")  # Whoever has one has imported this.
+    if module is not None and isinstance(tensor, module.DTensor):
+        return tensor.detach().full_tensor()
+    return tensor
 
 
 def _listed(mask: Any) -> list[Any]:
@@ -118,6 +164,22 @@ def _stacked(key: str, role: str, given: list | tuple) -> Operand:
 
 def _shape(given: Operand) -> tuple[int, ...]:
     return () if isinstance(given, float) else tuple(given.shape)
+
+
+def _fitted(key: str, labels: Labels, *operands: Any) -> np.ndarray:
+    """The labels' codes, after checking that there is one a row."""
+    codes = np.asarray(labels.codes)
+    for given in operands:
+        if isinstance(given, float) or not given.ndim:
+            continue
+        rows = given.size(0) if isinstance(given, Tensor) else len(given)
+        if rows != len(codes):
+            raise DataProtoError(
+                f"Metric {key!r} has {rows} rows, but by= has {len(codes)} labels. "
+                "Give one label a row, or one for all that is not in a list."
+            )
+        break
+    return codes
 
 
 def _aligned(key: str, role: str, given: Operand, shape: tuple[int, ...]) -> Operand:
@@ -161,21 +223,61 @@ def _spread(given: Any, shape: tuple[int, ...]) -> np.ndarray:
     return (given if same else np.broadcast_to(given, shape)).reshape(-1)
 
 
-def _on_host(key: str, value: Any, weight: Any, masks: list, shape: tuple[int, ...]) -> Stats:
-    values, keep = _spread(value, shape), None
+def _host_elements(
+    value: Any, weight: Any, masks: list, shape: tuple[int, ...]
+) -> tuple[np.ndarray, Any, Any]:
+    """The flat values, their weights (or one for all), and which of them count (None if all)."""
+    keep = None
     for mask in masks:
         kept = _spread(np.asarray(mask, dtype=bool), shape)
         keep = kept if keep is None else keep & kept
-    if isinstance(weight, float):
-        if not weight:
-            return Stats()
-        return stats.of_array(values if keep is None else values.compress(keep), weight)
-    weights = _spread(weight, shape)
-    keep = weights != 0 if keep is None else keep & (weights != 0)
-    weights = weights.compress(keep).astype(np.float64)
-    check_weight(key, weights.min(initial=0))
-    check_weight(key, weights.max(initial=0))
-    return stats.of_array(values.compress(keep), weights)
+    if not isinstance(weight, float) or not weight:
+        weight = _spread(weight, shape)
+        keep = weight != 0 if keep is None else keep & (weight != 0)
+    return _spread(value, shape), weight, keep
+
+
+def _kept(key: str, values: np.ndarray, weights: Any, keep: Any) -> tuple[np.ndarray, Any]:
+    if not isinstance(weights, float):
+        weights = weights.compress(keep).astype(np.float64)
+        check_weight(key, weights.min(initial=0))
+        check_weight(key, weights.max(initial=0))
+    return values if keep is None else values.compress(keep), weights
+
+
+def _on_host(key: str, values: np.ndarray, weights: Any, keep: Any, counted: bool) -> Stats:
+    values, weights = _kept(key, values, weights, keep)
+    measured = stats.of_array(values, weights)
+    return measured._replace(buckets=buckets.count(values)) if counted else measured
+
+
+def _on_host_by_label(
+    key: str,
+    values: np.ndarray,
+    weights: Any,
+    keep: Any,
+    counted: bool,
+    codes: np.ndarray,
+    labels: int,
+) -> list[Stats]:
+    """Sort the rows by label, so that each label's elements are one run."""
+    codes, rows = codes.astype(np.int16, copy=False), len(codes)
+    order = codes.argsort(kind="stable")
+
+    def in_order(flat: Any) -> Any:
+        is_array = isinstance(flat, np.ndarray)
+        return flat.reshape(rows, -1).take(order, axis=0).reshape(-1) if is_array else flat
+
+    if keep is None:
+        sizes = np.bincount(codes, minlength=labels) * (len(values) // rows)
+    else:
+        sizes = np.bincount(codes, keep.reshape(rows, -1).sum(1), labels).astype(np.int64)
+    values, weights = _kept(key, in_order(values), in_order(weights), in_order(keep))
+    measured = stats.of_runs(values, weights, sizes)
+    if not counted:
+        return measured
+    runs = np.split(values, sizes.cumsum()[:-1])
+    return [each._replace(buckets=buckets.count(run)) for each, run in zip(measured, runs)]
 
 
 def _moved(given: Operand, where: torch.device) -> Tensor:
@@ -184,18 +286,17 @@ def _moved(given: Operand, where: torch.device) -> Tensor:
     return device.widen(given, where)
 
 
-def _on_device(
+def _device_elements(
     value: Operand,
     weight: Operand,
     masks: list[Operand],
     shape: tuple[int, ...],
-    skip_nan: bool,
     where: torch.device,
-) -> OnDevice:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     def flat(given: Operand) -> Tensor:
         return _moved(given, where).expand(shape).reshape(-1)
 
     keep = None
     for mask in masks:
         keep = flat(mask) != 0 if keep is None else keep & (flat(mask) != 0)
-    return device.measure(flat(value), flat(weight), keep, skip_nan)
+    return flat(value), flat(weight), keep

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import time
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -11,28 +12,38 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataproto.errors import DataProtoError, MissingKeyError
-from dataproto.metrics import entries, kinds
+from dataproto.metrics import distribution, entries, kinds, labels
 from dataproto.metrics.device import OnDevice
-from dataproto.metrics.entries import Entry, Layer, Table, rank_override, writer
-from dataproto.metrics.measure import check_summable, measure, operand
+from dataproto.metrics.entries import MAX_LAYERS, Entry, Layer, Table, lock, rank_override, writer
+from dataproto.metrics.kinds import Reduction
+from dataproto.metrics.measure import cannot_sum, is_repeated, measure, operand
 from dataproto.metrics.series import Series
+from dataproto.metrics.stats import Stats
 
 MetricsLike = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-_MAX_LAYERS = 32
+_NO_DEFAULT: Any = object()
 
 
 class Summary(NamedTuple):
     """One key, reduced, and what stands behind the number."""
 
-    value: float | None  # None if nothing was measured
+    value: float | None
+    """The reduced value, or None if nothing was measured."""
     entries: int
-    weight: float  # of the elements that are not NaN
-    skipped: int  # NaN elements that were dropped
+    """How many entries the key has."""
+    weight: float
+    """The total weight of the elements that are not NaN; with no weights, their number."""
+    skipped: int
+    """How many NaN elements were dropped."""
 
 
 class Metrics(MutableMapping[str, list[float]]):
-    """Measurements by key. Reads as a dict of lists, with one number an entry.
+    """Measurements by key. It reads as a dict of lists, with one number for each entry.
+
+    An *entry* is what one `add` recorded. It has an identity, so it counts once however often it
+    is copied, sent or merged. `values` is a `Metrics`, a dict or a list of dicts, and each plain
+    number in it becomes an entry. Several threads may use one `Metrics` at once.
 
     >>> metrics = Metrics({"lr": 0.1})
     >>> metrics.add("loss", 1.0, weight=9)
@@ -43,12 +54,13 @@ class Metrics(MutableMapping[str, list[float]]):
 
     # New entries go to `_recent`. A copy or a merge freezes them into a layer that both sides
     # share, so neither costs anything per entry; a read takes the set union of the layers.
-    __slots__ = ("_declared", "_layers", "_on_device", "_recent")
+    __slots__ = ("__weakref__", "_declared", "_layers", "_lists", "_on_device", "_recent")
 
     def __init__(self, values: MetricsLike | None = None) -> None:
         self._declared: dict[str, str | None] = {}  # every key, in first-seen order
         self._layers: dict[Layer, None] = {}  # an ordered set
         self._recent: Table = {}
+        self._lists: dict[str, Series] | None = None  # handed out, and still up to date
         self._on_device = False
         if values is not None:
             self._record_all(values, "")
@@ -62,129 +74,202 @@ class Metrics(MutableMapping[str, list[float]]):
         *,
         weight: Any = None,
         mask: Any = None,
-        reduce: str | None = None,
+        reduce: Reduction | None = None,
         skip_nan: bool = False,
+        by: Any = None,
     ) -> None:
         """Record one entry: a number, or all the unmasked elements of an array or tensor.
 
-        `mask` (nonzero keeps; a tuple is ANDed) and `weight` (per element) align with the
-        value's leading dimensions. `reduce` is one of mean, sum, min, max, last and std.
-        None records nothing. A tensor on a device is not read.
+        - `value`: None records nothing. A tensor on a device stays there, and is not read. A
+          `DTensor` counts as its full tensor, which takes a collective unless it is replicated.
+        - `weight`: of each element, for the kinds `mean` and `std`.
+        - `mask`: nonzero keeps an element, and a tuple of masks keeps what all of them keep.
+          Masks and weights line up with the value's leading dimensions.
+        - `reduce`: the key's kind. If no entry names one, it is `max` or `min` if that is a word
+          of the key, and else `mean`.
+        - `skip_nan`: drop the elements that are NaN.
+        - `by`: a label for each row, or one for all, on the host. Each label's rows are also
+          recorded under `key/by/LABEL`. A key may have 1,000 labels.
+
+        >>> metrics = Metrics()
+        >>> metrics.add("solved", [1, 0, 1], by=["math", "math", "code"])
+        >>> reduce_metrics(metrics)["solved/by/math"]
+        0.5
         """
+        declared: str | None = None
         if reduce is not None or weight is not None:
-            reduce = _declaration(key, reduce, weighted=weight is not None)
-        if value is None:
-            return
-        if type(value) is Series and weight is None and mask is None:
-            given = Metrics._of({key: reduce}, {}).merge({key: value})
-            if skip_nan:
-                kept = entries.without_nans(key, given._read(key))
-                given = Metrics._of(given._declared, {key: kept})
-            self.merge(given)
-            return
-        if mask is not None and (reduce or self._declared.get(key)) == "sum":
-            check_summable(key, value, mask)
-        plain = type(value) is float or type(value) is int
-        if plain and mask is None and not skip_nan and _is_plain_weight(weight):
-            measured, weight = float(value), 1.0 if weight is None else float(weight)
-        else:
-            measured, weight = measure(key, value, weight, mask, skip_nan)  # type: ignore[assignment]
-            self._on_device |= isinstance(measured, OnDevice)
-        self._declare(key, reduce)
-        rank = rank_override.get(writer.rank)
-        self._recent.setdefault(key, []).append((next(writer.ids), measured, weight, rank))
+            declared = _declaration(key, reduce, weighted=weight is not None)
+        if (
+            (type(value) is float or type(value) is int)
+            and (mask is None and by is None and not skip_nan)
+            and (weight is None or (type(weight) in (int, float) and 0 <= weight < math.inf))
+        ):
+            weight = 1.0 if weight is None else float(weight)
+            entry = (next(writer.ids), float(value), weight, rank_override.get(writer.rank))
+            with lock:
+                if declared is not None or key not in self._declared:
+                    self._declare(key, declared)
+                self._recent.setdefault(key, []).append(entry)
+                if self._lists:
+                    self._lists.pop(key, None)
+        elif type(value) is Series and weight is None and mask is None:
+            self._add_series(key, value, declared, skip_nan, by)
+        elif value is not None:
+            self._add_elements(key, value, weight, mask, declared, skip_nan, by)
 
     @contextmanager
     def timer(self, key: str) -> Iterator[None]:
-        """Record the block's host seconds: summed within a rank, then the max over ranks."""
-        self._declare(key, kinds.TIMER)
+        """Record the seconds that a `with` block takes on the host.
+
+        A timer reduces to the slowest rank's time: the sum within each rank, then the maximum.
+        """
+        with lock:
+            self._declare(key, kinds.TIMER)
         start = time.perf_counter()
         try:
             yield
         finally:
-            self._declare(key, kinds.TIMER)  # The block may have cleared the key.
-            self.add(key, time.perf_counter() - start)
+            with lock:
+                self._declare(key, kinds.TIMER)  # The block may have cleared the key.
+                self.add(key, time.perf_counter() - start)
 
     def merge(self, other: MetricsLike, prefix: str = "") -> Metrics:
-        """Take in the entries of `other` that are not here yet. A prefix changes no kind."""
+        """Take in the entries of `other` that are not here yet, and return these metrics.
+
+        `prefix` goes before each of its keys, and changes no key's kind.
+        """
         other = as_metrics(other)
         if not other._declared:
             return self
-        if prefix:
-            other = other._renamed({key: prefix + key for key in other})
-        if other._declared != self._declared:
-            self._declared.update(
-                {
-                    key: kinds.agree(key, self._declared.get(key), declared)
-                    for key, declared in other._declared.items()
-                }
-            )
-        if other._layers or other._recent:
-            self._frozen().update(other._frozen())
-            self._on_device |= other._on_device
+        with lock:
+            if prefix:
+                other = other._renamed({key: prefix + key for key in other})
+            if other._declared != self._declared:
+                self._declare_all(other._declared)
+            if other._layers or other._recent:
+                self._frozen().update(other._frozen())
+                self._on_device |= other._on_device
+                for key in other._declared if self._lists else ():
+                    self._forget_list(key)
         return self
 
     def copy(self) -> Metrics:
+        """The same entries, in a `Metrics` that is added to separately."""
         clone = Metrics()
         if self._declared:
-            self._compact()
-            clone._declared, clone._layers = self._declared.copy(), self._layers.copy()
-            clone._on_device = self._on_device
+            with lock:
+                self._compact()
+                clone._declared, clone._layers = self._declared.copy(), self._layers.copy()
+                clone._on_device = self._on_device
         return clone
 
     # Reading
 
     def by_rank(self, key: str, skip_nan: bool = False) -> dict[int, float]:
         """The key reduced over each rank's own entries. Rank -1 is outside any worker."""
-        return entries.reduce_by_rank(key, self._read(key), self._kind(key), skip_nan)
+        found, kind = self._read(key)
+        return entries.reduce_by_rank(key, found, kind, skip_nan)
 
     def summary(self, key: str, skip_nan: bool = False) -> Summary:
-        found = self._read(key)
+        """The key's reduced `value`, with its `entries`, their `weight`, and the NaNs `skipped`."""
+        found, kind = self._read(key)
         stats = entries.pooled(key, found, skip_nan)
-        value = entries.reduce(key, found, self._kind(key), skip_nan)
+        value = entries.reduce(key, found, kind, skip_nan)
         return Summary(value, len(found), stats.weight, int(stats.skipped))
+
+    def quantile(self, key: str, q: float, skip_nan: bool = False) -> float | None:
+        """The `q` quantile of a distribution's elements, or None if it has none.
+
+        It is within 1% of `np.quantile(elements, q, method="inverted_cdf")`, and the same however
+        the elements were split into entries.
+
+        >>> metrics = Metrics()
+        >>> metrics.add("length", range(1, 101), reduce="distribution")
+        >>> metrics.quantile("length", 0.75)
+        75.0
+        """
+        if not isinstance(q, numbers.Real) or not 0 <= float(q) <= 1:
+            raise DataProtoError(f"A quantile of {key!r} must be from 0 to 1, not {q!r}.")
+        return distribution.quantile(self._distribution(key, skip_nan), float(q))
+
+    def histogram(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """A distribution's `(counts, edges)`, as `np.histogram` returns them, without its NaNs.
+
+        A bin that has elements is under 1.6% of their size wide. An empty bin fills each gap.
+        """
+        return distribution.histogram(self._distribution(key, skip_nan=True))
 
     # The mapping
 
     def __getitem__(self, key: str) -> Series:
-        found = self._read(key)
-        return Series(key, Metrics._of({key: self._declared[key]}, {key: found}, True), self)
+        # The list is kept, or `metrics[key].append` in a loop would build it again every time.
+        with lock:
+            if self._lists and key in self._lists:
+                return self._lists[key]
+        self._read(key)  # Wait for the device here, and not while the lock is held.
+        with lock:
+            declared = {key: kinds.inherited(self._declared, key)}
+            series = Series(key, Metrics._of(declared, {key: self._entries(key)}, True), self)
+            self._lists = self._lists or {}
+            return self._lists.setdefault(key, series)
 
     def __setitem__(self, key: str, value: Any) -> None:
+        if type(value) is Series and value is (self._lists or {}).get(key):
+            return  # the end of `metrics[key] += values`
         replacement = Metrics()
         replacement._record(key, value)
-        for replaced in {key, *replacement} & self._declared.keys():
-            self._drop_entries(replaced)
-            if replaced in replacement:
-                self._declared[replaced] = None
-            else:
-                del self._declared[replaced]
-        self.merge(replacement)
+        with lock:
+            for replaced in {key, *replacement} & self._declared.keys():
+                self._drop_entries(replaced)
+                if replaced in replacement:
+                    self._declared[replaced] = None
+                else:
+                    del self._declared[replaced]
+            self.merge(replacement)
 
     def __delitem__(self, key: str) -> None:
-        self._require(key)
-        self._drop_entries(key)
-        del self._declared[key]
+        with lock:
+            self._require(key)
+            self._drop_entries(key)
+            del self._declared[key]
 
     def setdefault(self, key: str, default: Any = ()) -> list[float]:
+        """The key's list, after recording `default` if the key is new."""
         if key not in self:
-            self[key] = () if default is None else default
+            first = Metrics({key: () if default is None else default})
+            with lock:
+                if key not in self:
+                    self.merge(first)
         return self[key]
 
-    def update(self, other: Any = (), /, **more: Any) -> None:
-        replacement = Metrics({**dict(other), **more})  # If a value is refused, nothing changes.
-        for key in replacement.keys() & self.keys():
+    def pop(self, key: str, default: Any = _NO_DEFAULT) -> Any:
+        """Remove a key and return its list, or `default` if there is no such key."""
+        with lock:
+            if default is not _NO_DEFAULT and key not in self:
+                return default
+            taken = self.copy()
             del self[key]
-        self.merge(replacement)
+        return taken[key]
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Replace the entries of the given keys, as a dict does. To add to them, use `merge`."""
+        replacement = Metrics({**dict(other), **more})  # If a value is refused, nothing changes.
+        with lock:
+            for key in replacement.keys() & self.keys():
+                del self[key]
+            self.merge(replacement)
 
     def clear(self) -> None:
-        self._declared, self._layers, self._recent = {}, {}, {}
+        """Remove every key."""
+        with lock:
+            self._declared, self._layers, self._recent, self._lists = {}, {}, {}, None
 
     def __contains__(self, key: object) -> bool:
         return key in self._declared
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._declared)
+        with lock:
+            return iter(list(self._declared))
 
     def __len__(self) -> int:
         return len(self._declared)
@@ -204,16 +289,95 @@ class Metrics(MutableMapping[str, list[float]]):
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Metrics._of, (self._declared, self._for_sending(self._table()))
+        return Metrics._of, self._on_host()
 
     # Shared with the accumulator and the wire and file formats
 
     @staticmethod
     def _of(declared: dict[str, str | None], table: Table, on_device: bool = False) -> Metrics:
         metrics = Metrics()
-        metrics._declared, metrics._layers = dict(declared), {Layer(table): None}
-        metrics._on_device = on_device
+        metrics._declared, metrics._on_device = dict(declared), on_device
+        if table:
+            metrics._layers = {Layer(table): None}
         return metrics
+
+    def _contents(self) -> tuple[dict[str, str | None], Table]:
+        """The declarations and the entries, as they are at one moment."""
+        with lock:
+            declared, layers = self._declared.copy(), list(self._frozen())
+        return declared, entries.flatten([layer.table for layer in layers])
+
+    def _on_host(self) -> tuple[dict[str, str | None], Table]:
+        """`_contents`, with nothing left on a device."""
+        declared, table = self._contents()
+        return declared, entries.for_sending(table) if self._on_device else table
+
+    def _read(self, key: str) -> tuple[list[Entry], str]:
+        """A key's entries, fetched from their device, and its kind."""
+        with lock:
+            found, kind = self._entries(key), kinds.kind_in(self._declared, key)
+        if any(isinstance(each[1], OnDevice) and each[1].fetched is None for each in found):
+            entries.fetch_all([self._contents()[1]])
+        return found, kind
+
+    def _distribution(self, key: str, skip_nan: bool) -> Stats:
+        found, kind = self._read(key)
+        if kind != kinds.DISTRIBUTION:
+            raise DataProtoError(
+                f"Metric {key!r} is a {kind}, which keeps no quantiles. "
+                'Record it with reduce="distribution".'
+            )
+        return entries.pooled(key, found, skip_nan, kind)
+
+    def _add_series(
+        self, key: str, series: Series, declared: str | None, skip_nan: bool, by: Any
+    ) -> None:
+        if by is not None:
+            raise DataProtoError(
+                f"Metric {key!r} was given another metric's entries, which have no rows for by= "
+                "to label. Pass by= where they are first recorded."
+            )
+        given = Metrics._of({key: declared}, {}).merge({key: series})
+        if skip_nan:
+            kept = entries.without_nans(key, given._read(key)[0])
+            given = Metrics._of(given._declared, {key: kept})
+        self.merge(given)
+
+    def _add_elements(
+        self,
+        key: str,
+        value: Any,
+        weight: Any,
+        mask: Any,
+        declared: str | None,
+        skip_nan: bool,
+        by: Any,
+    ) -> None:
+        named = declared or kinds.split(kinds.inherited(self._declared, key))[0]
+        parsed = None if by is None else labels.parse(key, by)
+        if (mask is not None or by is not None) and is_repeated(key, value, mask, parsed):
+            if named == "sum":
+                raise cannot_sum(key)
+            declared = named or kinds.WEIGHTED  # so that it cannot be made a sum later
+        counted = named == kinds.DISTRIBUTION
+        measured, weight = measure(key, value, weight, mask, skip_nan, counted, parsed)
+        added = {key: declared}
+        if parsed is not None:
+            suffixes = [kinds.BY + name for name in parsed.names]
+            added.update(zip(map(_checked(key).__add__, suffixes), suffixes))
+        rank = rank_override.get(writer.rank)
+        with lock:
+            if parsed is None:
+                self._declare(key, declared)
+            else:
+                self._declare_all(added)
+            self._on_device |= isinstance(measured[0], OnDevice)
+            for name, each, id_ in zip(added, measured, writer.ids):
+                self._recent.setdefault(name, []).append((id_, each, weight, rank))
+            for name in added if self._lists else ():
+                self._forget_list(name)
+
+    # The caller of these holds the lock, or is the only one who has the metrics
 
     def _frozen(self) -> dict[Layer, None]:
         if self._recent:
@@ -222,53 +386,50 @@ class Metrics(MutableMapping[str, list[float]]):
         return self._layers
 
     def _compact(self) -> None:
-        if len(self._frozen()) > _MAX_LAYERS:
-            self._layers = {Layer(self._table()): None}
-
-    def _table(self) -> Table:
-        return entries.flatten([layer.table for layer in self._frozen()])
-
-    def _for_sending(self, table: Table) -> Table:
-        """`table`, which holds entries of these metrics, with nothing left on a device."""
-        if not self._on_device:
-            return table
-        entries.fetch_all([table])
-        return {
-            key: [(id_, entries.on_host(key, value), w, rank) for id_, value, w, rank in run]
-            for key, run in table.items()
-        }
-
-    def _kind(self, key: str) -> str:
-        return kinds.kind_of(key, self._declared[key])
+        if len(self._frozen()) > MAX_LAYERS:
+            self._layers = dict.fromkeys(entries.compacted(list(self._layers)))
 
     def _declare(self, key: str, declared: str | None) -> None:
         if key not in self._declared:
-            if not isinstance(key, str):
-                raise DataProtoError(f"A metric's key must be a string, not {key!r}.")
-            self._declared[key] = declared
-        elif declared is not None:
+            self._declared[_checked(key)] = declared
+        elif declared is not None and declared != self._declared[key]:
             self._declared[key] = kinds.agree(key, self._declared[key], declared)
+            self._lists = None  # The kind decides the numbers, also those of the key's labels.
+
+    def _declare_all(self, declared: kinds.Declared) -> None:
+        """Declare all of them, or none if one is refused."""
+        ours = self._declared
+        changed = {
+            key: kinds.agree(key, ours.get(key), theirs)
+            for key, theirs in declared.items()
+            if key not in ours or theirs != ours[key]
+        }
+        if changed:
+            labels.check_count(ours, changed)
+            if self._lists and any(ours.get(key, new) != new for key, new in changed.items()):
+                self._lists = None
+            ours.update(changed)
+
+    def _forget_list(self, key: str) -> None:
+        if self._lists:
+            self._lists.pop(key, None)
 
     def _require(self, key: str) -> None:
         if key not in self._declared:
             raise MissingKeyError(f"There is no metric {key!r}. The keys are {list(self)}.")
 
-    def _read(self, key: str) -> list[Entry]:
+    def _entries(self, key: str) -> list[Entry]:
         self._require(key)
+        if len(self._layers) > MAX_LAYERS:
+            self._compact()
         tables = [*(layer.table for layer in self._layers), self._recent]
-        found = entries.distinct(table.get(key, ()) for table in tables)
-        if any(isinstance(each[1], OnDevice) and each[1].fetched is None for each in found):
-            entries.fetch_all(tables)
-        return found
-
-    def _numbers(self, key: str) -> list[float]:
-        """One number for each entry, but for those that measured nothing."""
-        kind = self._kind(key)
-        measured = (entries.on_host(key, entry[1]) for entry in self._read(key))
-        values = (m if isinstance(m, float) else kinds.value_of(m, kind) for m in measured)
-        return [value for value in values if value is not None]
+        return entries.distinct(table.get(key, ()) for table in tables)
 
     def _drop_entries(self, key: str) -> None:
+        for other, declared in self._declared.items():
+            if declared is not None and kinds.parent_of(other, declared) == key:
+                self._declared[other] = kinds.inherited(self._declared, other)
+        self._forget_list(key)
         self._recent.pop(key, None)
         self._layers = {
             Layer({k: run for k, run in layer.table.items() if k != key})
@@ -278,8 +439,11 @@ class Metrics(MutableMapping[str, list[float]]):
         }
 
     def _renamed(self, names: dict[str, str]) -> Metrics:
-        declared = {new: kinds.renamed(old, new, self._declared[old]) for old, new in names.items()}
-        table = {names[key]: run for key, run in self._table().items()}
+        before, table = self._contents()
+        declared = {
+            new: kinds.renamed(old, new, kinds.inherited(before, old)) for old, new in names.items()
+        }
+        table = {new: table[old] for old, new in names.items() if old in table}
         return Metrics._of(declared, table, self._on_device)
 
     def _record_all(self, values: Any, prefix: str) -> None:
@@ -312,10 +476,10 @@ class Metrics(MutableMapping[str, list[float]]):
                 self._record(key, each)
         elif isinstance(value, np.ndarray) and value.ndim:
             self._record(key, value.tolist())
-        elif isinstance(numbers := operand(key, "value", value), np.ndarray):
-            self._record(key, numbers)
+        elif isinstance(given := operand(key, "value", value), np.ndarray):
+            self._record(key, given)
         else:
-            self.add(key, numbers)
+            self.add(key, given)
 
 
 def as_metrics(values: MetricsLike) -> Metrics:
@@ -325,13 +489,28 @@ def as_metrics(values: MetricsLike) -> Metrics:
 def reduce_metrics(metrics: MetricsLike, skip_nan: bool = False) -> dict[str, float]:
     """Reduce each key to one number, by its kind. A key that measured nothing is left out.
 
+    A distribution gives `key/mean`, `std`, `min`, `max`, `p50`, `p90` and `p99` instead. A NaN
+    element makes its key NaN, unless `skip_nan` is set. `metrics` is not changed.
+
     >>> reduce_metrics([{"acc": 1}, {"acc": 0, "length/max": [3, 7]}])
     {'acc': 0.5, 'length/max': 7.0}
     """
-    metrics = as_metrics(metrics)
-    table = metrics._for_sending(metrics._table())
-    values = {k: entries.reduce(k, table.get(k, ()), metrics._kind(k), skip_nan) for k in metrics}
-    return {key: value for key, value in values.items() if value is not None}
+    declared, table = as_metrics(metrics)._on_host()
+    distribution.check_names(declared)
+    result: dict[str, float] = {}
+    for key in declared:
+        kind, found = kinds.kind_in(declared, key), table.get(key, ())
+        if kind == kinds.DISTRIBUTION:
+            result |= distribution.report(key, entries.pooled(key, found, skip_nan, kind))
+        elif (value := entries.reduce(key, found, kind, skip_nan)) is not None:
+            result[key] = value
+    return result
+
+
+def _checked(key: Any) -> str:
+    if not isinstance(key, str):
+        raise DataProtoError(f"A metric's key must be a string, not {key!r}.")
+    return key
 
 
 def _declaration(key: str, reduce: str | None, weighted: bool) -> str:
@@ -347,10 +526,6 @@ def _declaration(key: str, reduce: str | None, weighted: bool) -> str:
             "'std' only. To leave elements out, use mask=."
         )
     return reduce
-
-
-def _is_plain_weight(weight: Any) -> bool:
-    return weight is None or (type(weight) in (int, float) and 0 <= weight < math.inf)
 
 
 def _same(ours: list[float], theirs: Any) -> bool:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from dataproto.metrics.buckets import Buckets
 
 
 class Stats(NamedTuple):
@@ -23,6 +25,7 @@ class Stats(NamedTuple):
     nans: float = 0.0
     ends_in_nan: float = 0.0
     skipped: float = 0.0  # NaN elements that were dropped on request
+    buckets: Buckets | None = None  # of a distribution; `distribution.pool` merges them
 
     @property
     def mean(self) -> float:
@@ -31,6 +34,22 @@ class Stats(NamedTuple):
 
     def without_nans(self) -> "Stats":
         return self._replace(nans=0.0, ends_in_nan=0.0, skipped=self.skipped + self.nans)
+
+
+NUMBERS = len(Stats._fields) - 1  # all the fields but `buckets`
+
+
+def to_plain(stats: Stats) -> list[Any]:
+    """As JSON data: the numbers, and then the buckets' ids and counts if there are any."""
+    return [*stats[:NUMBERS], *(array.tolist() for array in stats.buckets or ())]
+
+
+def from_plain(fields: Sequence[Any]) -> Stats:
+    numbers: list[Any] = [float(field) for field in fields[:NUMBERS]]
+    if len(fields) <= NUMBERS:
+        return Stats(*numbers)
+    ids, counts = np.array(fields[NUMBERS:], np.int64)
+    return Stats(*numbers)._replace(buckets=Buckets(ids.astype(np.int16), counts))
 
 
 def of_number(value: float, weight: float) -> Stats:
@@ -63,6 +82,33 @@ def of_array(values: np.ndarray, weights: np.ndarray | float) -> Stats:
             values -= total / weight
             spread = np.einsum("i,i", values, values) * weights
     return Stats(float(total), float(weight), float(spread), low, high, last)
+
+
+def of_runs(values: np.ndarray, weights: np.ndarray | float, sizes: np.ndarray) -> list[Stats]:
+    """`of_array` for consecutive runs of the given sizes, all at once."""
+    if not sizes.all():
+        filled = iter(of_runs(values, weights, sizes[sizes > 0]) if values.size else ())
+        return [next(filled) if size else Stats() for size in sizes.tolist()]
+    stops = sizes.cumsum()
+    starts, values = stops - sizes, values.astype(np.float64)
+    low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    if np.isnan(low).any():
+        each = np.broadcast_to(weights, values.shape)
+        return [of_array(values[a:b], each[a:b]) for a, b in zip(starts, stops)]
+    last = values[stops - 1]
+
+    def weighted_sums(terms: np.ndarray) -> np.ndarray:
+        if isinstance(weights, np.ndarray):
+            return np.add.reduceat(terms * weights, starts)
+        return np.add.reduceat(terms, starts) * weights
+
+    is_even = not isinstance(weights, np.ndarray)
+    weight = sizes * weights if is_even else np.add.reduceat(weights, starts)
+    with np.errstate(all="ignore"):
+        total = weighted_sums(values)
+        values -= (total / weight).repeat(sizes)
+        spread = weighted_sums(np.square(values, out=values))
+    return list(map(Stats, *(field.tolist() for field in (total, weight, spread, low, high, last))))
 
 
 def pool(parts: Sequence[Stats]) -> Stats:

@@ -147,3 +147,28 @@ def test_a_loaded_counter_stays_a_counter():
     loaded.load_state_dict(saved.state_dict())
     loaded.add({"tokens": [10, 20]})
     assert loaded.flush()["tokens/total"] == 37
+
+
+def test_a_total_under_a_mask_is_refused_as_a_counter():
+    interval, mask = MetricAccumulator(counters=["tokens"]), torch.ones(4, 30)
+    with pytest.raises(DataProtoError, match="'tokens'.*one number under a mask"):
+        interval.add(recorded("tokens", 120, mask=mask))
+    interval.add(recorded("tokens", 1, mask=mask))
+    assert interval.flush()["tokens"] == 120
+
+
+def test_a_state_of_version_1_loads_and_is_still_written():
+    state = {
+        "version": 1,
+        "interval": {"loss": ["weighted", [6.0, 3.0, 0.0, 2.0, 2.0, 2.0, 0.0, 0.0, 0.0]]},
+        "seconds": 1.0,
+        "totals": {},
+        "own_totals": {"tokens": 7.0},
+        "recent_adds": [[["loss", 5]]],
+    }
+    interval = MetricAccumulator()
+    interval.load_state_dict(state)
+    assert interval.state_dict() | {"seconds": 1.0} == state
+    interval.add({"loss": 6, "tokens": 1})
+    reduced = interval.flush()
+    assert (reduced["loss"], reduced["tokens/total"]) == (3, 8)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import resource
@@ -5,7 +6,16 @@ import signal
 
 import pytest
 
-from dataproto import DataProtoError, JsonlLogger, Metrics, TensorBoardLogger, WandbLogger
+from dataproto import (
+    DataProtoError,
+    JsonlLogger,
+    MetricAccumulator,
+    Metrics,
+    TensorBoardLogger,
+    WandbLogger,
+    reduce_metrics,
+)
+from tests.dataproto.test_metrics import recorded
 
 
 def test_json_lines_are_strict_and_keep_nan(tmp_path):
@@ -41,24 +51,71 @@ def test_tensorboard_reads_the_values_back(tmp_path):
     assert [(event.step, event.value) for event in events] == [(1, 0.5), (2, 0.25)]
 
 
-def test_wandb_reads_the_values_back(tmp_path, monkeypatch):
+def lengths():
+    return recorded("length", [1] * 7 + [65] * 3, reduce="distribution")
+
+
+def test_tensorboard_gets_a_histogram_from_a_dict_that_was_joined_and_renamed(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    interval = MetricAccumulator()
+    interval.add(lengths())
+    odd = Metrics()
+    for key, values in {"same": [1e30] * 2, "inf": [1, math.inf], "nan": [math.nan]}.items():
+        odd.add(key, values, reduce="distribution")
+    with TensorBoardLogger(tmp_path) as logger:
+        logger.log(reduce_metrics(odd) | {f"val/{k}": v for k, v in interval.flush().items()}, 3)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    ((_, step, found),) = map(dataclasses.astuple, events.Histograms("val/length"))
+    assert (step, *found[:5]) == pytest.approx((3, 1, 65, 10, 202, 7 + 3 * 65**2))
+    assert found[5:] == (list(range(2, 66)), [7, *[0] * 62, 3])
+    assert [events.Histograms(key)[0].histogram_value.num for key in ("same", "inf")] == [2, 1]
+    assert events.Scalars("val/length/p90")[0].value == 65
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     import wandb
+
+    wandb.setup(wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off"))
+    yield wandb
+    wandb.teardown()
+
+
+def rows_in(wandb, folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
-    with WandbLogger(project="test", settings=settings) as logger:
-        logger.log({"loss": 0.5}, step=2)
-        logger.log({"loss": 0.25}, step=2)
     wandb.teardown()
     # The file is a 7-byte header, then records that each follow a checksum, a length and a type.
-    data, logged = next(tmp_path.rglob("*.wandb")).read_bytes()[7:], []
+    (path,) = folder.rglob("*.wandb")
+    data, rows = path.read_bytes()[7:], []
     while data:
         length = int.from_bytes(data[4:6], "little")
         items, data = Record.FromString(data[7 : 7 + length]).history.item, data[7 + length :]
-        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-        logged += [(row["step"], row["loss"])] if row else []
-    assert logged == [(2, 0.5), (2, 0.25)]
+        rows.append({i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items})
+    return [row for row in rows if row]
+
+
+def test_wandb_reads_the_values_back(wandb, tmp_path):
+    with WandbLogger(project="test") as logger:
+        logger.log({"loss": 0.5}, step=2)
+        logger.log(reduce_metrics(lengths()) | {"loss": 0.25}, step=2)
+    assert wandb.run is None
+    *numbers, histogram = rows_in(wandb, tmp_path)
+    assert [(row["step"], row["loss"]) for row in numbers] == [(2, 0.5), (2, 0.25)]
+    assert (histogram["step"], histogram["length._type"]) == (2, "histogram")
+    assert histogram["length.values"] == [7, *[0] * 62, 3]
+
+
+def test_a_wandb_run_that_the_user_opened_stays_open(wandb, tmp_path):
+    run = wandb.init(project="theirs")
+    with pytest.warns(UserWarning, match="project"), WandbLogger(project="ours") as logger:
+        logger.log({"loss": 0.5}, step=1)
+    assert wandb.run is run
+    run.log({"loss": 0.25})
+    run.finish()
+    assert [row["loss"] for row in rows_in(wandb, tmp_path)] == [0.5, 0.25]

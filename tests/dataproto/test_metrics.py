@@ -184,6 +184,7 @@ def record_everything_on(device):
     for kind in KINDS:
         metrics.add(kind, values, mask=(mask, torch.ones(2)), reduce=kind, skip_nan=True)
     metrics.add("loss", loss, weight=120)
+    metrics.add("tail", values, mask=mask, reduce="distribution", by=["a", "b"])
     metrics.add("loss", 0.5, weight=mask.sum())
     metrics.add("loss", 0.5)
     data = DataProto(metrics=metrics)
@@ -195,11 +196,12 @@ def record_everything_on(device):
 
 def test_nothing_reads_a_meta_tensor():
     *_, (metrics, _) = record_everything_on("meta")
-    assert list(metrics) == [*KINDS, "loss"]
+    assert list(metrics) == [*KINDS, "loss", "tail", "tail/by/a", "tail/by/b"]
     with pytest.raises(NotImplementedError, match="meta"):
         reduce_metrics(metrics)
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_nothing_waits_for_a_gpu():
     steps = record_everything_on("cuda")

@@ -58,6 +58,29 @@ def test_a_version_1_file_opens_whole():
     assert reduce_metrics(loaded.union(again).metrics) == {"loss": 2, "tokens": 7}
 
 
+def version_2_batch():
+    data = make(range(2))
+    data.metrics.add("length", range(1, 101), reduce="distribution")
+    data.metrics.add("solved", [0, 1, 1], by=["max", "max", "code"])
+    return data
+
+
+def test_a_version_2_file_opens_whole(tmp_path):
+    version_2_batch().save_to_disk(tmp_path / "batch")
+    for path in (FIXTURES / "version-2.safetensors", tmp_path / "batch"):
+        loaded = DataProto.load_from_disk(path)
+        reduced = reduce_metrics(loaded.metrics)
+        assert_rows(loaded, [0, 1])
+        assert (reduced["length/p90"], reduced["solved/by/max"]) == (90, 0.5)
+
+
+@pytest.mark.parametrize(("build", "version"), [(version_1_batch, "1"), (version_2_batch, "2")])
+def test_a_batch_is_saved_in_the_oldest_version_that_holds_it(build, version, tmp_path):
+    build().save_to_disk(tmp_path / "batch")
+    with safetensors.safe_open(tmp_path / "batch", "pt") as file:
+        assert file.metadata()["version"] == version
+
+
 def test_metrics_keep_their_identity(tmp_path):
     data = version_1_batch()
     data.save_to_disk(tmp_path / "batch")
@@ -82,7 +105,7 @@ def test_foreign_and_newer_files_say_so(tmp_path):
     path = tmp_path / "file"
     for metadata, message in [
         (None, "not a saved"),
-        ({"format": "dataproto", "version": "2"}, "Upgrade"),
+        ({"format": "dataproto", "version": "3"}, "Upgrade"),
     ]:
         safetensors.torch.save_file({"w": torch.ones(1)}, path, metadata)
         with pytest.raises(DataProtoError, match=message):
