@@ -3,7 +3,9 @@
 As there, generation puts each row under a key, the driver balances the keys by length, each call
 gets its rows and puts its new column, and the keys are cleared when the step ends. It is spared
 what verl adds: the workers are bare Ray actors, lengths return with the call, and no call waits
-for another rank. The storage is its default, SimpleStorage; its other ones need servers or RDMA.
+for another rank. The storage is its default, SimpleStorage; the other kinds were not run.
+One storage unit is used, since on two cores two were no faster and four were slower. Its low-level
+client, with the rows looked up once a step, was as fast within the noise.
 """
 
 import numpy as np
@@ -15,7 +17,7 @@ from tensordict import NonTensorStack, TensorDict
 from benchmarks.jobs import PASSES, SEQUENCE, WORKERS
 from benchmarks.step import work
 
-STORAGE_UNITS = 2
+STORAGE_UNITS = 1
 PARTITION = "train"
 
 
