@@ -12,10 +12,13 @@ from controller import (
     RayClassWithInitArgs,
     RayResourcePool,
     RayWorkerGroup,
+    ResourceError,
     Worker,
+    WorkerGroup,
     register,
 )
 from controller.backend import Placement
+from controller.ray_backend import private
 from controller.ray_backend.reservation import Reservation
 from controller.ray_backend.start import quietly
 
@@ -34,13 +37,13 @@ def nodes():
     with quietly():
         cluster = Cluster()
         try:
-            for node_id in ("f" * 56, "1" * 56):
+            for node_id in ("e" * 56, "1" * 56):
                 with pytest.MonkeyPatch.context() as patch:
                     patch.setenv("RAY_OVERRIDE_NODE_ID_FOR_TESTING", node_id)
                     cluster.add_node(num_cpus=1, num_gpus=1, include_dashboard=False)
             ray.init(address=cluster.address)
-            assert ray.get_runtime_context().get_node_id() == "f" * 56
-            yield "1" * 56, "f" * 56
+            assert ray.get_runtime_context().get_node_id() == "e" * 56
+            yield "1" * 56, "e" * 56
         finally:
             ray.shutdown()
             cluster.shutdown()
@@ -69,3 +72,17 @@ def test_nodes_fill_in_one_order_and_a_lone_worker_stays_with_the_driver(nodes):
     assert places(Placement(1)) == [drivers]
     assert places(Placement(3)) == [first, drivers, first]
     assert places(Placement(3, per_node=[2, 1])) == [first, first, drivers]
+
+
+def test_a_ray_without_the_private_names_still_reserves_and_refuses(nodes, monkeypatch):
+    assert private._find("no_such_module", "name") is private._find("state", "no_such_name") is None
+    monkeypatch.setattr(private, "_find", lambda module, name: None)
+    monkeypatch.setattr(private, "_worker", None)
+    assert private.address_started_by_hand() is None
+    with quietly(), pytest.raises(ResourceError, match="can never hold 3 workers"):
+        WorkerGroup(Placed, 3, gpus=1)
+    placement = Placement(2, gpus=1, shares=2)
+    first, second = (Reservation.acquire(placement, seconds=30) for _ in range(2))
+    first.release()
+    second.release()
+    assert first is second
