@@ -1,7 +1,8 @@
 """Queue dispatch on four workers that sleep, beside even shards and `ray.util.ActorPool`.
 
 - A long tail: 64 rows sleep for log-normal times. The list schedule on paper gives each row, in
-  order, to the first worker that is free.
+  order, to the first worker that is free. `ActorPool` runs `map_unordered`, since its `map` leaves
+  a worker idle until every earlier result has come.
 - The cost of a piece: one row of 8 kB goes to a method that returns it. `ActorPool` carries the
   same row as a dict of NumPy arrays, and its time too includes cutting the batch and joining it.
 - A death: pieces sleep for 50 ms and note when they began and ended, and one worker is killed
@@ -16,7 +17,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -71,11 +72,17 @@ class BareSleeper:
         return row
 
 
-def on_pool(pool: ActorPool, method: str, data: DataProto) -> Arrays:
+def on_pool(map_rows: Callable[..., Iterator[Arrays]], method: str, data: DataProto) -> Arrays:
     arrays = {key: column.numpy() for key, column in data.batch.items()}
     rows = ({key: array[n : n + 1] for key, array in arrays.items()} for n in range(len(data)))
-    parts = list(pool.map(lambda actor, row: getattr(actor, method).remote(row), rows))
+    parts = map_rows(lambda actor, row: getattr(actor, method).remote(row), rows)
+    parts = sorted(parts, key=lambda part: part["id"][0])
     return {key: np.concatenate([part[key] for part in parts]) for key in arrays}
+
+
+def numbered(tensors: dict[str, torch.Tensor]) -> DataProto:
+    data = DataProto(tensors)
+    return data.union(DataProto({"id": torch.arange(len(data))}))
 
 
 def checked(data: DataProto, calls: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
@@ -88,10 +95,10 @@ def checked(data: DataProto, calls: dict[str, Callable[[], Any]]) -> dict[str, C
 
 def long_tail(group: WorkerGroup, pool: ActorPool) -> None:
     seconds = paper.long_tail(64)
-    data = DataProto({"seconds": torch.tensor(seconds)})
+    data = numbered({"seconds": torch.tensor(seconds)})
     calls = {
         "even shards": lambda: group.sleep_in_shards(data).batch,
-        "ActorPool": lambda: on_pool(pool, "sleep", data),
+        "ActorPool": lambda: on_pool(pool.map_unordered, "sleep", data),
         "dataproto": lambda: group.sleep(data).batch,
     }
     times = race(checked(data, calls), 3) | {"on paper": paper.list_schedule(seconds, WORKERS)}
@@ -100,13 +107,15 @@ def long_tail(group: WorkerGroup, pool: ActorPool) -> None:
 
 
 def cost_of_a_piece(group: WorkerGroup, pool: ActorPool) -> None:
-    few, many = DataProto(columns(1_000, 256)), DataProto(columns(10_000, 256))
+    few, many = numbered(columns(1_000, 256)), numbered(columns(10_000, 256))
     calls = {
-        "ActorPool": lambda: on_pool(pool, "echo", few),
+        "ActorPool": lambda: on_pool(pool.map_unordered, "echo", few),
+        "ActorPool, in order": lambda: on_pool(pool.map, "echo", few),
         "dataproto": lambda: group.echo(few).batch,
     }
     show("1,000 pieces that do nothing", times := race(checked(few, calls), 5))
-    target("a piece, time over ActorPool's", times["dataproto"] / times["ActorPool"], most=1.5)
+    *pools, own = times.values()
+    target("a piece, time over ActorPool's best", own / min(pools), most=1.5)
     sizes = {"1,000": lambda: group.echo(few), "10,000": lambda: group.echo(many)}
     show("pieces", times := race(sizes, 2))
     target("ten times the pieces, time", times["10,000"] / times["1,000"], most=12)
