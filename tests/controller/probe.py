@@ -70,8 +70,8 @@ class Probe(Worker):
         return function(self, data)
 
     @register(Dispatch.DP_COMPUTE_METRIC, balance="cost")
-    def listed_balanced(self, function, data):
-        return function(self, data)
+    def listed_balanced(self, function, *args):
+        return function(self, *args)
 
     @register(Dispatch.queue())
     def queued(self, function, *args):

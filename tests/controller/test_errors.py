@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from controller import Worker, WorkerError, WorkerGroup
-from dataproto import DataProtoError
+from controller import ResultError, Worker, WorkerError, WorkerGroup
+from dataproto import DataProto, DataProtoError
 from tests.batches import assert_rows, make
 from tests.controller.probe import (
     echo,
@@ -83,3 +83,27 @@ def test_a_failure_that_nobody_reads_is_logged(two, caplog):
     two.all_to_all(1)
     gc.collect()
     assert ["ZeroDivisionError" in message for message in caplog.messages] == [True]
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda: Unreadable(),
+        lambda: DataProto(None, {"column": [Unreadable()]}),
+        lambda: DataProto(meta_info={"setting": Unreadable()}),
+    ],
+)
+def test_a_result_that_cannot_be_unpickled_names_its_method(two, result):
+    with pytest.raises(ResultError, match="result of on_zero cannot be unpickled.*not a number"):
+        two.on_zero(lambda worker: result())
+
+
+def test_a_wrong_argument_is_refused_before_anything_is_sent(two):
+    with pytest.raises(WorkerError, match=r"all_to_all was not sent.*It takes \(value\)") as caught:
+        two.all_to_all.submit(1, valu=2)
+    assert isinstance(caught.value.__cause__, TypeError) and caught.value.ranks == []

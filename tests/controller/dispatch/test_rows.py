@@ -2,11 +2,14 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from controller import Dispatch
+from controller import Dispatch, ResultError, WorkerError
 from dataproto import DataProto, DataProtoError, pad_dataproto_to_divisor, reduce_metrics
 from tests.batches import assert_rows, make
 from tests.controller.probe import (
@@ -165,3 +168,98 @@ def test_the_callers_own_filler_stays_filler_through_futures(four, two):
     out = four.rows_padded.submit(measure, two.mesh.submit(echo, joined), "r").get()
     assert out.row_mask.tolist() == [True, True, True, False]
     assert (reduce_metrics(out.metrics)["r/mean"], out.meta_info) == (4, {"t": 1})
+
+
+@pytest.mark.parametrize("option", [{"pad": True}, {"balance": "cost"}])
+def test_a_list_of_results_is_never_paired_with_the_wrong_rows(two, option):
+    method = two.listed_balanced.options(**{"balance": None, **option})
+    data = tensors(id=range(5), cost=[9, 1, 1, 8, 1])
+    with pytest.raises(ResultError, match="a value for each row"):
+        method(lambda worker, shard: shard.batch["id"].tolist(), data)
+    if "balance" in option:
+        with pytest.raises(ResultError, match="both rows and metrics"):
+            method(measure, data, "id")
+    else:
+        parts = method(measure, data, "id")
+        assert [(len(p), p.metrics["id/sum"]) for p in parts] == [(3, [3]), (2, [7])]
+
+
+class OtherBatch:
+    def chunk(self, parts):
+        raise NotImplementedError
+
+
+def test_a_batch_of_another_library_is_not_split_silently(two):
+    with pytest.warns(UserWarning, match="OtherBatch .* Nothing was split"):
+        two.rows(lambda worker, data: None, OtherBatch())
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_a_tensordict_with_no_batch_dimension_may_return_metrics_alone(two, as_tensors):
+    def train(worker, data):
+        metrics = {"loss": float(len(data))}
+        if as_tensors:
+            return TensorDict({"metrics": metrics}, [])
+        return TensorDict({}, []).set_non_tensor("metrics", metrics)
+
+    out = two.rows(train, TensorDict({"x": torch.ones(3)}, [3]))
+    assert out.get_non_tensor("metrics") == {"loss": [2, 1]}
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(0, 4), max_size=12), st.data())
+def test_a_group_stays_together_and_totals_are_the_whole_calls(four, two, uids, draws):
+    def centred(worker, data):
+        uid, x = np.asarray(data.non_tensor_batch["uid"]), data.batch["x"] * data.row_mask
+        sums = [int(x[torch.from_numpy(uid == each)].sum()) for each in uid]
+        return DataProto(None, {"sum": sums, "total": [data.total("x")] * len(data)})
+
+    pad, balance, lazy = (draws.draw(st.booleans()) for _ in range(3))
+    data = DataProto({"x": torch.arange(len(uids))}, {"uid": [f"p{uid}" for uid in uids]})
+    method = getattr(
+        draws.draw(st.sampled_from([four, two])), draws.draw(st.sampled_from(["rows", "mesh"]))
+    )
+    method = method.options(together="uid", totals=["x"], pad=pad, balance="x" if balance else None)
+    out = method(centred, two.rows.submit(echo, data) if lazy else data).non_tensor_batch
+    sums = [sum(row for row, other in enumerate(uids) if other == uid) for uid in uids]
+    assert out["sum"].tolist() == sums
+    assert out["total"].tolist() == [sum(range(len(uids)))] * len(uids)
+
+
+def test_a_total_leaves_out_the_callers_filler_and_reaches_no_result(two):
+    def total(worker, data):
+        data.metrics.add("total", data[:1].total("x"))
+        return data
+
+    padded, _ = pad_dataproto_to_divisor(tensors(x=[10, 0, 2], y=[1, 1, 1]), 2)
+    out = two.rows.options(totals=["x"], columns=["y"])(total, padded)
+    assert out.metrics == {"total": [12, 12]} and out.total("y") == 3
+    with pytest.raises(WorkerError, match=r"totals=\['x'\]"):
+        two.rows(total, padded)
+
+
+def test_a_column_that_nobody_summed_is_summed_by_the_workers(four, two, request):
+    key = request.node.name  # No method has named it yet.
+    stored = two.rows.submit(echo, DataProto({key: torch.arange(4.0)[:, None].repeat(1, 20_000)}))
+    stored.get_metrics()
+    method = four.rows.options(balance=key, totals=[key])
+    assert (
+        method(lambda w, data: tensors(t=[data.total(key)]), stored).batch["t"].tolist()
+        == [12e4] * 4
+    )
+
+
+@pytest.mark.parametrize("budget", [9, 14, 100])
+def test_every_rank_gets_as_many_micro_batches(four, budget):
+    def run(worker, data):
+        parts = data.micro_batches(budget, by="cost")
+        out = parts.join([part.select(["id"]) for part in parts])
+        out.metrics.add("parts", len(parts))
+        for part in parts:
+            out.metrics.add("tokens", part.batch["cost"], mask=part.row_mask, reduce="sum")
+        return out
+
+    costs = [9, 1, 1, 8, 1, 7, 7, 2, 3, 9]
+    out = four.rows_padded_balanced(run, tensors(id=range(10), cost=costs))
+    assert out.batch["id"].tolist() == list(range(10)) and len(set(out.metrics["parts"])) == 1
+    assert reduce_metrics(out.metrics)["tokens"] == sum(costs)
