@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import operator
 import reprlib
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
@@ -32,9 +33,11 @@ def parse(key: str, by: Any) -> Labels:
         return Labels([_name(key, by)], None)
     places: dict[Any, int] = defaultdict(itertools.count().__next__)
     try:
-        codes = np.fromiter(map(places.__getitem__, by), np.intp, len(by))
+        found = operator.itemgetter(*by)(places) if len(by) > 1 else [places[each] for each in by]
     except TypeError:
         raise _not_a_label(key, by) from None
+    # Bytes are much the quickest way from Python's integers to an array.
+    codes = np.frombuffer(bytes(found), np.uint8) if len(places) <= 256 else np.array(found)
     names = [label if type(label) is str else _name(key, label) for label in places]
     if len(set(names)) < len(names):  # 1 and "1" are one label, and so are all NaNs.
         distinct, renumbered = np.unique(names, return_inverse=True)

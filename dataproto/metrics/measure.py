@@ -22,6 +22,8 @@ Measurement = float | Stats | OnDevice
 Operand = float | np.ndarray | Tensor
 
 _NUMPY_DTYPES = {torch.float64, torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool}
+# Labels with more elements each are measured one by one, in the cache; with fewer, all at once.
+_ELEMENTS_WORTH_A_PASS = 4000
 
 
 def measure(
@@ -44,6 +46,8 @@ def measure(
     if isinstance(value, np.ma.MaskedArray):
         masks.append(~np.ma.getmaskarray(value))
     value = operand(key, "value", value)
+    if isinstance(value, float) and weight is None and not (masks or skip_nan or labels):
+        return (value,), 1.0
     weight = 1.0 if weight is None else operand(key, "weight", weight)
     masks = [operand(key, "mask", each) for each in masks]
     codes: Any = None if labels is None else _fitted(key, labels, value, weight, *masks)
@@ -60,7 +64,8 @@ def measure(
             if isinstance(value, Tensor) and value.numel() == 1:
                 return (OnDevice(device.widen(value, value.device).reshape(1)),), weight
     shape = _shape(value) or max((_shape(each) for each in (weight, *masks)), key=len)
-    shape = shape if codes is None else shape or _shape(codes)
+    if codes is not None and not shape:
+        shape = _shape(codes)
     weight = _aligned(key, "weight", weight, shape)
     masks = [_aligned(key, "mask", each, shape) for each in masks]
     names = 0 if labels is None else len(labels.names)
@@ -88,6 +93,8 @@ def operand(key: str, role: str, given: Any) -> Operand:
             given = _whole(given)
         if not given.is_cpu or given.is_nested:
             return given.detach()
+        if not given.ndim:
+            return float(given.item())
         array = (given if given.dtype in _NUMPY_DTYPES else given.double()).numpy(force=True)
     elif isinstance(given, numbers.Real):
         return float(given)
@@ -108,6 +115,8 @@ def is_repeated(key: str, value: Any, mask: Any, labels: Labels | None) -> bool:
 
     The number 1 can: it counts them.
     """
+    if mask is None and labels is None:
+        return False
     is_number = value.ndim == 0 if hasattr(value, "ndim") else isinstance(value, numbers.Real)
     if not is_number or (type(value) in (int, float) and value == 1):
         return False
@@ -140,7 +149,9 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _listed(mask: Any) -> list[Any]:
-    return [each for each in (mask if isinstance(mask, tuple) else [mask]) if each is not None]
+    if isinstance(mask, tuple):
+        return [each for each in mask if each is not None]
+    return [] if mask is None else [mask]
 
 
 def _array(given: Any) -> np.ndarray:
@@ -260,24 +271,23 @@ def _on_host_by_label(
     codes: np.ndarray,
     labels: int,
 ) -> list[Stats]:
-    """Sort the rows by label, so that each label's elements are one run."""
     codes, rows = codes.astype(np.int16, copy=False), len(codes)
-    order = codes.argsort(kind="stable")
+    order, rows_of_label = codes.argsort(kind="stable"), np.bincount(codes, minlength=labels)
 
-    def in_order(flat: Any) -> Any:
-        is_array = isinstance(flat, np.ndarray)
-        return flat.reshape(rows, -1).take(order, axis=0).reshape(-1) if is_array else flat
+    def take(chosen: np.ndarray) -> list[Any]:
+        return [
+            x.reshape(rows, -1).take(chosen, axis=0).ravel() if isinstance(x, np.ndarray) else x
+            for x in (values, weights, keep)
+        ]
 
+    if counted or len(values) > labels * _ELEMENTS_WORTH_A_PASS:
+        each_label = map(take, np.split(order, rows_of_label.cumsum()[:-1]))
+        return [_on_host(key, v, w, k, counted) for v, w, k in each_label]
     if keep is None:
-        sizes = np.bincount(codes, minlength=labels) * (len(values) // rows)
+        sizes = rows_of_label * (len(values) // rows)
     else:
         sizes = np.bincount(codes, keep.reshape(rows, -1).sum(1), labels).astype(np.int64)
-    values, weights = _kept(key, in_order(values), in_order(weights), in_order(keep))
-    measured = stats.of_runs(values, weights, sizes)
-    if not counted:
-        return measured
-    runs = np.split(values, sizes.cumsum()[:-1])
-    return [each._replace(buckets=buckets.count(run)) for each, run in zip(measured, runs)]
+    return stats.of_runs(*_kept(key, *take(order)), sizes)
 
 
 def _moved(given: Operand, where: torch.device) -> Tensor:

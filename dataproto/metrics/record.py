@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import time
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -106,12 +106,14 @@ class Metrics(MutableMapping[str, list[float]]):
         ):
             weight = 1.0 if weight is None else float(weight)
             entry = (next(writer.ids), float(value), weight, rank_override.get(writer.rank))
-            with lock:
-                if declared is not None or key not in self._declared:
-                    self._declare(key, declared)
-                self._recent.setdefault(key, []).append(entry)
-                if self._lists:
-                    self._lists.pop(key, None)
+            # The lock would make this a third slower. If another thread freezes the run meanwhile,
+            # the entry is recorded again below, and by its identity it still counts once.
+            run = self._recent.get(key)
+            if run is not None and (declared is None or declared == self._declared.get(key)):
+                run.append(entry)
+                if self._recent.get(key) is run:
+                    return
+            self._append(key, declared, entry)
         elif type(value) is Series and weight is None and mask is None:
             self._add_series(key, value, declared, skip_nan, by)
         elif value is not None:
@@ -149,8 +151,7 @@ class Metrics(MutableMapping[str, list[float]]):
             if other._layers or other._recent:
                 self._frozen().update(other._frozen())
                 self._on_device |= other._on_device
-                for key in other._declared if self._lists else ():
-                    self._forget_list(key)
+                self._forget_lists(other._declared)
         return self
 
     def copy(self) -> Metrics:
@@ -208,6 +209,7 @@ class Metrics(MutableMapping[str, list[float]]):
                 return self._lists[key]
         self._read(key)  # Wait for the device here, and not while the lock is held.
         with lock:
+            self._frozen()  # The next add then takes the lock, and forgets this list.
             declared = {key: kinds.inherited(self._declared, key)}
             series = Series(key, Metrics._of(declared, {key: self._entries(key)}, True), self)
             self._lists = self._lists or {}
@@ -353,29 +355,36 @@ class Metrics(MutableMapping[str, list[float]]):
         skip_nan: bool,
         by: Any,
     ) -> None:
-        named = declared or kinds.split(kinds.inherited(self._declared, key))[0]
-        parsed = None if by is None else labels.parse(key, by)
-        if (mask is not None or by is not None) and is_repeated(key, value, mask, parsed):
+        named = declared or self._declared.get(key)
+        if named is not None and kinds.BY in named:
+            named = kinds.split(kinds.inherited(self._declared, key))[0]
+        parsed = None if by is None else labels.parse(_checked(key), by)
+        if not getattr(value, "ndim", 0) and is_repeated(key, value, mask, parsed):
             if named == "sum":
                 raise cannot_sum(key)
             declared = named or kinds.WEIGHTED  # so that it cannot be made a sum later
         counted = named == kinds.DISTRIBUTION
         measured, weight = measure(key, value, weight, mask, skip_nan, counted, parsed)
-        added = {key: declared}
-        if parsed is not None:
-            suffixes = [kinds.BY + name for name in parsed.names]
-            added.update(zip(map(_checked(key).__add__, suffixes), suffixes))
+        if isinstance(measured[0], OnDevice):
+            self._on_device = True
         rank = rank_override.get(writer.rank)
+        if parsed is None:
+            self._append(key, declared, (next(writer.ids), measured[0], weight, rank))
+            return
+        suffixes = [kinds.BY + name for name in parsed.names]
+        added = {key: declared} | {key + suffix: suffix for suffix in suffixes}
         with lock:
-            if parsed is None:
-                self._declare(key, declared)
-            else:
-                self._declare_all(added)
-            self._on_device |= isinstance(measured[0], OnDevice)
+            self._declare_all(added)
             for name, each, id_ in zip(added, measured, writer.ids):
                 self._recent.setdefault(name, []).append((id_, each, weight, rank))
-            for name in added if self._lists else ():
-                self._forget_list(name)
+            self._forget_lists(added)
+
+    def _append(self, key: str, declared: str | None, entry: Entry) -> None:
+        with lock:
+            self._declare(key, declared)
+            self._recent.setdefault(key, []).append(entry)
+            if self._lists:
+                self._lists.pop(key, None)
 
     # The caller of these holds the lock, or is the only one who has the metrics
 
@@ -410,9 +419,10 @@ class Metrics(MutableMapping[str, list[float]]):
                 self._lists = None
             ours.update(changed)
 
-    def _forget_list(self, key: str) -> None:
+    def _forget_lists(self, keys: Iterable[str]) -> None:
         if self._lists:
-            self._lists.pop(key, None)
+            for key in keys:
+                self._lists.pop(key, None)
 
     def _require(self, key: str) -> None:
         if key not in self._declared:
@@ -429,7 +439,7 @@ class Metrics(MutableMapping[str, list[float]]):
         for other, declared in self._declared.items():
             if declared is not None and kinds.parent_of(other, declared) == key:
                 self._declared[other] = kinds.inherited(self._declared, other)
-        self._forget_list(key)
+        self._forget_lists([key])
         self._recent.pop(key, None)
         self._layers = {
             Layer({k: run for k, run in layer.table.items() if k != key})

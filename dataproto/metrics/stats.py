@@ -64,12 +64,12 @@ def of_array(values: np.ndarray, weights: np.ndarray | float) -> Stats:
     """Measure a flat array. `weights` is positive: one an element, or one for all."""
     if not values.size:
         return Stats()
-    low = float(values.min())
+    low = float(np.minimum.reduce(values))  # A microsecond less than the method, as below.
     if low != low:
         real = ~np.isnan(values)
         rest = of_array(values[real], weights[real] if isinstance(weights, np.ndarray) else weights)
         return rest._replace(nans=float((~real).sum()), ends_in_nan=float(not real[-1]))
-    high, last = float(values.max()), float(values[-1])
+    high, last = float(np.maximum.reduce(values)), float(values[-1])
     values = values.astype(np.float64)
     with np.errstate(all="ignore"):
         # einsum, as np.dot would wake a pool of BLAS threads.
@@ -78,7 +78,7 @@ def of_array(values: np.ndarray, weights: np.ndarray | float) -> Stats:
             values -= total / weight
             spread = np.einsum("i,i,i", values, values, weights)
         else:
-            total, weight = values.sum() * weights, values.size * weights
+            total, weight = float(np.add.reduce(values)) * weights, values.size * weights
             values -= total / weight
             spread = np.einsum("i,i", values, values) * weights
     return Stats(float(total), float(weight), float(spread), low, high, last)
@@ -86,13 +86,13 @@ def of_array(values: np.ndarray, weights: np.ndarray | float) -> Stats:
 
 def of_runs(values: np.ndarray, weights: np.ndarray | float, sizes: np.ndarray) -> list[Stats]:
     """`of_array` for consecutive runs of the given sizes, all at once."""
-    if not sizes.all():
+    if np.count_nonzero(sizes) < len(sizes):
         filled = iter(of_runs(values, weights, sizes[sizes > 0]) if values.size else ())
         return [next(filled) if size else Stats() for size in sizes.tolist()]
     stops = sizes.cumsum()
     starts, values = stops - sizes, values.astype(np.float64)
     low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-    if np.isnan(low).any():
+    if np.count_nonzero(np.isnan(low)):
         each = np.broadcast_to(weights, values.shape)
         return [of_array(values[a:b], each[a:b]) for a, b in zip(starts, stops)]
     last = values[stops - 1]
@@ -108,7 +108,8 @@ def of_runs(values: np.ndarray, weights: np.ndarray | float, sizes: np.ndarray) 
         total = weighted_sums(values)
         values -= (total / weight).repeat(sizes)
         spread = weighted_sums(np.square(values, out=values))
-    return list(map(Stats, *(field.tolist() for field in (total, weight, spread, low, high, last))))
+    fields = total, weight, spread, low, high, last
+    return list(map(Stats, *map(np.ndarray.tolist, fields)))
 
 
 def pool(parts: Sequence[Stats]) -> Stats:

@@ -140,3 +140,11 @@ def test_labels_count_once_however_a_batch_is_cut():
     data = DataProto({"r": torch.tensor([1.0, 0, 1])}, {"source": ["a", "a", "b"]})
     data.metrics.add("r", data.batch["r"], by=data.non_tensor_batch["source"], reduce="sum")
     assert DataProto.concat(data.chunk(3)).metrics == {"r": [2], "r/by/a": [1], "r/by/b": [1]}
+
+
+@pytest.mark.parametrize("width", [3, 5000])
+def test_narrow_and_wide_rows_give_each_label_its_weighted_mean(width):
+    values = torch.tensor([[1.0], [5], [4]]).expand(3, width)
+    mask = torch.arange(width) < torch.tensor([[2], [3], [1]])
+    metrics = recorded("x", values, mask=mask, weight=[1, 1, 4], by=list("aba"))
+    assert (metrics["x/by/a"], metrics["x/by/b"]) == ([3], [5])
