@@ -646,7 +646,9 @@ class DataProto:
     def _with_rows(
         self, batch: Any, arrays: dict[str, Any], row_mask: Tensor | None, same_rows: bool = False
     ) -> Self:
-        data = self._of(batch, arrays, copy_meta(self.meta_info), self._metrics.copy(), row_mask)
+        data = object.__new__(type(self))  # Not by `_of`, whose call is a cost in every operation.
+        data.batch, data.non_tensor_batch, data._row_mask = batch, arrays, row_mask
+        data.meta_info, data._metrics = copy_meta(self.meta_info), self._metrics.copy()
         if self._shard is not None:
             data._shard = self._shard if same_rows else shard.for_part(self._shard)
         return data

@@ -62,6 +62,8 @@ class MetricAccumulator:
         each step count once. With none, each element counts once.
         """
         (theirs, table), weight = as_metrics(metrics)._contents(), _checked(weight)
+        # Another thread's `Metrics.add` may still append to a run, and each is read twice here.
+        table = {key: run.copy() for key, run in table.items()}
         with self._lock:
             fresh = {
                 key: found
