@@ -32,6 +32,7 @@ from controller.transport.inbox import Inbox
 from controller.transport.messages import Invocation, Reply
 from controller.transport.outbox import Message, Outbox
 from controller.transport.packet import pickling, unpack
+from controller.transport.reads import LastGathered
 from controller.transport.store import StoredObject
 from controller.transport.values import Result
 from controller.waiting import Watchable, wait_for, when_done
@@ -211,7 +212,7 @@ class Call(Watchable):
         """Serve the piece's message here, with the fallback in the method's place."""
         assert fault.piece is not None
         store, error = self.scheduler.backend.store, self._explained(fault)
-        inbox = Inbox(store.get(self.messages[fault.piece]))
+        inbox = Inbox(store.get(self.messages[fault.piece]), LastGathered())
         piece = next(filter(transit.is_batch, inbox.arguments().values()))
         with ahead_of(self.terms.order):
             result = self._mode.fall_back(piece, error)

@@ -82,6 +82,14 @@ def converted(column: Column, encoded: Encoded, form: Form, pad_values: PadValue
 def gather(column: Column, parts: Sequence[Encoded], spans: Sequence[Span]) -> Encoded:
     """The spans' rows, end to end. One span gives a view, and several give one copy."""
     first = parts[0]
+    if len(spans) == len(parts) == 1 and first[0] in ("dense", "array"):  # The usual case, quickly.
+        (tag, dtype, shape, buffer), (_, start, stop) = first, spans[0]
+        if stop - start == shape[0]:
+            return first
+        memory = pickle.PickleBuffer(buffer).raw()
+        width = len(memory) // shape[0]
+        rows = pickle.PickleBuffer(memory[start * width : stop * width])
+        return tag, dtype, (stop - start, *shape[1:]), rows
     if len(parts) == 1 or len({form_of(part)[:4] for part in parts}) == 1:
         match first[0]:
             case "dense" | "array":

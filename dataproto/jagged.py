@@ -37,15 +37,19 @@ def row_shape(column: Tensor) -> tuple[int | str, ...]:
     return (*sizes[: axis - 1], "*", *sizes[axis:])
 
 
-def flatten(column: Tensor) -> Flat:
-    """The rows of a nested tensor, end to end. One of strided layout loses its rows' shapes."""
+def flatten(column: Tensor, detached: bool = False) -> Flat:
+    """The rows of a nested tensor, end to end. One of strided layout loses its rows' shapes.
+
+    With `detached`, autograd does not know the values for a view, which is many times as quick.
+    """
     if not is_jagged(column):
         rows = [row.reshape(-1) for row in column.unbind()]
         values = torch.cat(rows) if rows else torch.empty(0, dtype=column.dtype)
         return Flat(values, _offsets(torch.tensor([len(row) for row in rows])), 1)
     axis = ragged_axis(column)
     offsets, lengths = column.offsets(), column.lengths()  # type: ignore[attr-defined]
-    values = column.values().movedim(axis - 1, 0)
+    values = column._values.detach() if detached else column.values()  # type: ignore[attr-defined]
+    values = values.movedim(axis - 1, 0)
     if lengths is not None:  # made by `narrow`: there are gaps between the rows
         return _gather(values, offsets[:-1], lengths, axis)
     if offsets.is_cpu and (offsets[0] != 0 or offsets[-1] != len(values)):
@@ -53,16 +57,20 @@ def flatten(column: Tensor) -> Flat:
     return Flat(values, offsets, axis)
 
 
-def build(flat: Flat) -> Tensor:
+def build(flat: Flat, detached: bool = False) -> Tensor:
+    """The inverse of `flatten`, and `detached` means the same."""
+    values = flat.values.movedim(0, flat.axis - 1).contiguous()
     # Without the longest length at hand, torch pads a jagged tensor to the sum of them all.
     lengths = flat.offsets.diff().tolist() or [0]
-    return torch.nested.nested_tensor_from_jagged(
-        flat.values.movedim(0, flat.axis - 1).contiguous(),
-        flat.offsets,
-        jagged_dim=flat.axis,
-        min_seqlen=min(lengths),
-        max_seqlen=max(lengths),
-    )
+    extremes = {"min_seqlen": min(lengths), "max_seqlen": max(lengths)}
+    if not detached:
+        return torch.nested.nested_tensor_from_jagged(
+            values, flat.offsets, jagged_dim=flat.axis, **extremes
+        )
+    from torch.nested._internal.nested_tensor import NestedTensor  # Its import is not free.
+
+    cache = {name: torch.zeros(length, 0) for name, length in extremes.items()}  # as torch does
+    return NestedTensor(values, flat.offsets, _ragged_idx=flat.axis, _metadata_cache=cache)
 
 
 def from_rows(rows: Sequence[Tensor], like: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def row_sums(batch: DataProto, key: Key) -> np.ndarray:
     column = batch._column(key)
     sums = None
     if isinstance(column, Tensor) and not column.is_complex():
-        sums = _nested_sums(column.detach()) if column.is_nested else _dense_sums(column.detach())
+        sums = _nested_sums(column) if column.is_nested else _dense_sums(column.detach()).copy()
     elif isinstance(column, np.ndarray):
         sums = _array_sums(column)
     if sums is None or not np.isfinite(sums).all():
@@ -78,11 +78,15 @@ def row_sums(batch: DataProto, key: Key) -> np.ndarray:
 def _dense_sums(column: Tensor) -> np.ndarray:
     dtype = torch.float64 if column.is_floating_point() else torch.int64
     column = column.cpu() if column.is_mps else column  # MPS has no float64.
-    return column.unsqueeze(-1).flatten(1).sum(1, dtype=dtype).cpu().numpy()
+    if column.dim() == 1:
+        return column.to("cpu", dtype).numpy()
+    if column.is_cpu and dtype is torch.int64:  # torch would first convert the whole column.
+        return column.flatten(1).numpy().sum(1, dtype=np.int64)
+    return column.flatten(1).sum(1, dtype=dtype).cpu().numpy()
 
 
 def _nested_sums(column: Tensor) -> np.ndarray:
-    flat = jagged.flatten(column)
+    flat = jagged.flatten(column if jagged.is_jagged(column) else column.detach(), detached=True)
     values, offsets = _dense_sums(flat.values), flat.offsets.cpu().numpy()
     sums = np.zeros(len(offsets) - 1, values.dtype)
     filled = np.diff(offsets) > 0  # For an empty row, reduceat would give the next row's first.

@@ -126,7 +126,8 @@ def decode(encoded: Mapping[Column, Encoded], borrow: bool = False) -> dict[Colu
         _, values, offsets, axis = each
         if (key := bytes(offsets[3])) not in shared:
             shared[key] = wire.decode(offsets)
-        decoded[column] = jagged.build(jagged.Flat(wire.decode(values, borrow), shared[key], axis))
+        flat = jagged.Flat(wire.decode(values, borrow), shared[key], axis)
+        decoded[column] = jagged.build(flat, detached=True)
     return decoded
 
 

@@ -34,7 +34,7 @@ def encode(column: Any, protocol: int = 5) -> Encoded:
         if (array := _as_numpy(column)) is not None:
             return "dense", _NAMES[column.dtype], array.shape, _buffer(array, protocol)
         if jagged.is_jagged(column):
-            values, offsets, axis = jagged.flatten(column.detach())
+            values, offsets, axis = jagged.flatten(column, detached=True)
             return "jagged", encode(values, protocol), encode(offsets, protocol), axis
         if column.is_nested:
             rows = [encode(row, protocol) for row in column.detach().unbind()]
@@ -72,7 +72,7 @@ def decode(encoded: Encoded, borrow: bool = False) -> Any:
         case "array", dtype, shape, buffer:
             return np.frombuffer(_memory(buffer, borrow), dtype).reshape(shape)
         case "jagged", values, offsets, axis:
-            return jagged.build(jagged.Flat(decode(values, borrow), decode(offsets), axis))
+            return jagged.build(jagged.Flat(decode(values, borrow), decode(offsets), axis), True)
         case "nested", dtype, rows:
             like = torch.empty(0, dtype=getattr(torch, dtype))
             return jagged.from_rows([decode(row, borrow=True) for row in rows], like)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from controller.transport.inbox import Inbox
 from controller.transport.messages import Cause, Envelope, Failure, Reply, Timing
 from controller.transport.packet import Packed, detached, pack, size_of
+from controller.transport.reads import LastGathered
 from controller.worker import Worker
 
 # The body, then the reply. Ray stores them in this order, so a reply vouches for its body.
@@ -32,6 +33,7 @@ class Host:
         self.workers: dict[str, Worker] = {}
         self._load_classes, self._resolve = load_classes, resolve
         self._last_failed = -1
+        self._last_gathered = LastGathered()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def build(self, arguments: Mapping[str, tuple[Sequence[Any], Mapping[str, Any]]]) -> Any:
@@ -45,7 +47,7 @@ class Host:
     def serve(self, envelope: Envelope, message: Sequence[Packed]) -> Served:
         start, inbox = time.time(), None
         try:
-            inbox = Inbox(message)
+            inbox = Inbox(message, self._last_gathered)
             result = self._begin(envelope, inbox)
             if inspect.isawaitable(result):
                 result = self._run_on_own_loop(_within_timeout(result, inbox))
@@ -56,7 +58,7 @@ class Host:
     async def serve_async(self, envelope: Envelope, message: Sequence[Packed]) -> Served:
         start, inbox = time.time(), None
         try:
-            inbox = Inbox(message)
+            inbox = Inbox(message, self._last_gathered)
             result = self._begin(envelope, inbox)
             if inspect.isawaitable(result):
                 result = await _within_timeout(result, inbox)

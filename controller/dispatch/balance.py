@@ -1,5 +1,6 @@
 """Shards of near-equal cost."""
 
+import functools
 import heapq
 from collections.abc import Sequence
 
@@ -12,7 +13,12 @@ _PARTNERS = 8  # how many of the lightest shards the fullest tries to trade with
 
 def balanced(costs: np.ndarray, shards: int) -> list[np.ndarray]:
     """Each shard's rows, in input order. Their counts are within one of each other."""
-    costs = costs.astype(np.float64)
+    return _balanced(costs.astype(np.float64).tobytes(), shards)
+
+
+@functools.lru_cache(4)  # The calls of one step balance the same rows.
+def _balanced(costs_as_bytes: bytes, shards: int) -> list[np.ndarray]:
+    costs = np.frombuffer(costs_as_bytes)
     return _levelled(costs, _greedy(costs, shards))
 
 

@@ -18,7 +18,7 @@ class Shard(NamedTuple):
     real: int  # The rows after these are filler.
 
     def real_positions(self) -> np.ndarray:
-        return positions(self.rows)[: self.real]
+        return positions(self.rows)[: self.real].copy()
 
 
 class Sharding(NamedTuple):

@@ -179,6 +179,7 @@ class _Effects:
             call.spoil_inputs()
         if reply.timing is not None:
             tracing.record(self._track, rank, method, reply.timing, failed=failure is not None)
+        body = reply.small_body or body
         stored = StoredObject(self._backend.store, body, self._backend.nodes[rank], method, rank)
         answer = Answer(reply, stored)
         self._scheduler.schedule.answered(address, answer, failure, reply.in_process_group)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class Block:
         cuts = self._cuts if len(self._cuts) < _CUTS_KEPT else {}
         if new := [column for column in columns if (ranges, column) not in cuts]:
             cut = functools.partial(_cut_packed, columns=new, ranges=ranges)
-            part = whole._replace(handle=whole.store.derive(whole.handle, whole.node, cut))
+            part = replace(whole, handle=whole.store.derive(whole.handle, whole.node, cut))
             cuts.update({(ranges, column): part for column in new})
         self._cuts = cuts
         return list(dict.fromkeys(cuts[ranges, column] for column in columns))
@@ -87,7 +87,7 @@ class Block:
 
 def pack_block(columns: Columns) -> tuple[Packed, dict[Column, int]]:
     """With each column's size. Objects are packed apart, to be unpickled only if they are read."""
-    packed, sizes = {}, {}
+    packed, sizes, is_plain = {}, {}, True
     for column, encoded in columns.items():
         if transit.is_flat(encoded):
             packed[column], sizes[column] = encoded, transit.size_of(encoded)
@@ -101,7 +101,8 @@ def pack_block(columns: Columns) -> tuple[Packed, dict[Column, int]]:
             bundles = [pack(encoded)]
             packed[column] = "packed", bundles[0]
         sizes[column] = sum(map(size_of, bundles))
-    return pack(packed), sizes
+        is_plain &= all(isinstance(bundle, bytes) for bundle in bundles)
+    return pack(packed, is_plain=is_plain), sizes
 
 
 def open_block(packed: Packed, columns: Iterable[Column], ranges: Ranges) -> Columns:

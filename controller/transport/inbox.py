@@ -11,7 +11,7 @@ from controller.transport.blocks import pack_block, sums_of
 from controller.transport.fields import WorkerFields
 from controller.transport.messages import ArgumentAt, BatchAt, BatchHeader, ListAt, Place, Request
 from controller.transport.packet import Packed, pack, pickling, size_of, unpack
-from controller.transport.reads import decoded, gathered
+from controller.transport.reads import LastGathered, decoded, gathered
 from controller.transport.values import Summary
 from dataproto import DataProtoError, transit
 
@@ -29,15 +29,17 @@ class Arrived:
 class Inbox:
     """One message."""
 
-    def __init__(self, message: Sequence[Packed]) -> None:
+    def __init__(self, message: Sequence[Packed], last: LastGathered) -> None:
         self.request: Request = unpack(message[0], borrow=True)
         self.rows = self.bytes = 0  # of what has been read
         self._task, self._places = pickle.loads(message[1])  # type: ignore[arg-type]
-        self._objects = message[2:]
+        self._objects, self._last = message[2:], last
         self._borrowed: list[tuple[transit.Key, Tensor, int]] = []
 
     def arguments(self) -> dict[Place, Any]:
         self._fields = WorkerFields(self.request.shared)
+        batches = (at for at in self._places.values() if isinstance(at, BatchAt))
+        self._last.keep_only(read for at in batches for read in at.reads)
         arguments = {place: self._read(at) for place, at in self._places.items()}
         for place in arguments.keys() & self.request.invocation.as_futures:
             arguments[place] = Arrived(arguments[place])
@@ -45,7 +47,10 @@ class Inbox:
 
     def written(self) -> list[transit.Key]:
         """The borrowed columns that have been changed in place."""
-        return [key for key, tensor, version in self._borrowed if tensor._version != version]
+        keys = [key for key, tensor, version in self._borrowed if tensor._version != version]
+        if keys:
+            self._last.keep_only([])
+        return keys
 
     def answer(self, result: Any) -> tuple[BatchHeader | Summary, Packed]:
         """What the driver is told of the result, and its body."""
@@ -76,10 +81,12 @@ class Inbox:
     def _batch(self, at: BatchAt) -> Any:
         schema, sent = self.request.batches[at.number]
         borrow, info = self.request.invocation.borrow, self.request.info
-        reads = [gathered(read, self._objects) for read in at.reads]
+        gather = self._last.gathered if borrow else gathered
+        reads = [gather(read, self._objects) for read in at.reads]
         columns = decoded(schema, reads, borrow)
-        self.rows = self.rows or at.length
-        self.bytes += sum([transit.size_of(each) for read in reads for each in read.values()])
+        if self.request.invocation.is_traced:
+            self.rows = self.rows or at.length
+            self.bytes += sum(transit.size_of(each) for read in reads for each in read.values())
         for column, values in columns.items():
             if not borrow:
                 _unshare_objects(values)

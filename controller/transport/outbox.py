@@ -50,8 +50,6 @@ class Outbox:
 
     def result(self, reply: Reply, body: StoredObject) -> StoredBatch | StoredValue:
         header = reply.result
-        if reply.small_body is not None:
-            body = body._replace(handle=reply.small_body)
         if isinstance(header, Summary):
             return StoredValue(body, header)
         assert isinstance(header, BatchHeader)

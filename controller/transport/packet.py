@@ -32,8 +32,9 @@ class Packet:
 Packed = bytes | Packet
 
 
-def pack(value: Any, self_contained: bool = False) -> Packed:
-    file, buffers = io.BytesIO(), []
+def pack(value: Any, self_contained: bool = False, is_plain: bool = False) -> Packed:
+    """`is_plain` promises built-in types and buffers alone, which pickle several times as fast."""
+    buffers = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
         if self_contained or memoryview(buffer).nbytes < LARGE:
@@ -41,10 +42,14 @@ def pack(value: Any, self_contained: bool = False) -> Packed:
         buffers.append(buffer.raw())
         return False
 
-    pickler = _Pickler(file, protocol=5, buffer_callback=stays_inside)
-    handles = pickler.handles = []
-    pickler.dump(value)
-    data = file.getvalue()
+    handles: list[Any] = []
+    if is_plain:
+        data = pickle.dumps(value, protocol=5, buffer_callback=stays_inside)
+    else:
+        pickler = _Pickler(file := io.BytesIO(), protocol=5, buffer_callback=stays_inside)
+        pickler.handles = handles
+        pickler.dump(value)
+        data = file.getvalue()
     return Packet(data, buffers, handles) if buffers or handles or len(data) >= LARGE else data
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from controller.transport.blocks import Block, Columns, Ranges, cut, open_block
@@ -25,6 +25,7 @@ class Read(NamedTuple):
     columns: tuple[Column, ...]
     parts: list[tuple[list[int], tuple[Conversion, ...]]]  # the objects that hold each
     spans: list[Span]
+    origin: tuple[int, ...] | None  # the stored objects' serial numbers, if it is worth keeping
 
 
 class ReadPlanner:
@@ -46,18 +47,22 @@ class ReadPlanner:
         for block, start, stop, conversions in locations.runs:
             wanted.setdefault((block, conversions), []).append((start, stop))
         parts: list[tuple[list[int], tuple[Conversion, ...]]] = []
-        found = {}
+        found, used = {}, list[StoredObject | Columns]()
         for (block, conversions), ranges in wanted.items():
             block.check()
             sources, kept = self._sources(block, locations.columns, ranges)
             found[block, conversions] = len(parts), None if kept is None else _Renumbering(kept)
+            used += sources
             parts.append(([self.add(source) for source in sources], conversions))
         spans = []
         for block, start, stop, conversions in locations.runs:
             part, renumbering = found[block, conversions]
             shift = 0 if renumbering is None else renumbering.shift(start)
             spans.append((part, start + shift, stop + shift))
-        return Read(locations.columns, parts, spans)
+        is_copied = len(spans) > 1 and not any(conversions for _, conversions in parts)
+        serials = tuple([each.serial for each in used if isinstance(each, StoredObject)])
+        origin = serials if is_copied and len(serials) == len(used) else None
+        return Read(locations.columns, parts, spans, origin)
 
     def _sources(
         self, block: Block, columns: Sequence[Column], ranges: Ranges
@@ -113,6 +118,30 @@ def gathered(read: Read, objects: Sequence[Packed | Columns]) -> Columns:
     return {c: transit.gather(c, [part[c] for part in parts], read.spans) for c in read.columns}
 
 
+class LastGathered:
+    """The rows that a worker gathered for its last call, if that only read them (`copy=False`).
+
+    A step's forward passes and updates read one balanced shard again and again, so it is copied
+    once. The next message that does not read it frees it.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Any, Columns] = {}
+
+    def keep_only(self, reads: Iterable[Read]) -> None:
+        if self._kept:
+            self._kept = {key: self._kept[key] for key in map(_key, reads) if key in self._kept}
+
+    def gathered(self, read: Read, objects: Sequence[Packed]) -> Columns:
+        if read.origin is None:
+            return gathered(read, objects)
+        kept = self._kept.setdefault(_key(read), {})
+        missing = tuple(column for column in read.columns if column not in kept)
+        fresh = gathered(read._replace(columns=missing), objects) if missing else {}
+        kept |= {column: each for column, each in fresh.items() if transit.is_flat(each)}
+        return {column: fresh.get(column) or kept[column] for column in read.columns}
+
+
 def decoded(schema: Schema, reads: Sequence[Columns], borrow: bool) -> dict[Column, Any]:
     """The columns of one batch. One that was read from two places must be the same in both."""
     columns: dict[Column, transit.Encoded] = {}
@@ -125,6 +154,10 @@ def decoded(schema: Schema, reads: Sequence[Columns], borrow: bool) -> dict[Colu
                 raise transit.unequal_in_union(column)
         columns = read | columns
     return transit.decode(columns if reads else _no_rows(schema.forms), borrow)
+
+
+def _key(read: Read) -> Any:
+    return read.origin, tuple(read.spans)
 
 
 def _no_rows(forms: Mapping[Column, transit.Form]) -> Columns:

@@ -1,8 +1,10 @@
 """The object store, as the driver sees it."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from controller.errors import ResourceError, ResultError, WorkerDiedError, WorkerError, name_ranks
 from controller.transport.packet import Packed, Packet
@@ -45,7 +47,8 @@ class ProcessStore:
 PROCESS_STORE: Store = ProcessStore()
 
 
-class StoredObject(NamedTuple):
+@dataclass(eq=False, slots=True)
+class StoredObject:
     """A packed value, where it lies, and which call returned it."""
 
     store: Store
@@ -53,6 +56,7 @@ class StoredObject(NamedTuple):
     node: Node
     method: str = ""
     rank: int | None = None
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
 
     @classmethod
     def put(cls, store: Store, packed: Packed) -> "StoredObject":
