@@ -1,7 +1,16 @@
 """Ready-made roles for PPO and GRPO. The modules behind these names are private."""
 
 from workers.models import ModelSpec
-from workers.reward import Reward
-from workers.roles import Actor, Critic, Reference, UpdateSettings
+from workers.reward import AsyncReward, Reward
+from workers.roles import Actor, Critic, Generator, Reference, UpdateSettings
 
-__all__ = ["Actor", "Critic", "ModelSpec", "Reference", "Reward", "UpdateSettings"]
+__all__ = [
+    "Actor",
+    "AsyncReward",
+    "Critic",
+    "Generator",
+    "ModelSpec",
+    "Reference",
+    "Reward",
+    "UpdateSettings",
+]

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -35,21 +36,31 @@ class Learner:
         if self._is_shared:
             process_group.leave()
 
+    def response_tokens(self, shard: DataProto) -> int:
+        """How many there are on all ranks. With `totals`, the driver has counted them."""
+        with suppress(DataProtoError):
+            if total := shard[:0].total("response_mask"):  # Of no rows, so not this rank's own sum.
+                return int(total)
+        # A subclass may reach `update` through a method of its own, which has no `totals`.
+        count = shard.batch["response_mask"].sum().to(self._gradients.device)
+        if self._is_shared:
+            dist.all_reduce(count)
+        return int(count)
+
     def step(
-        self, parts: Iterable[DataProto], loss: Callable[[DataProto], Tensor], max_norm: float
+        self,
+        parts: Iterable[DataProto],
+        loss: Callable[[DataProto], Tensor],
+        tokens: int,
+        max_norm: float,
     ) -> Tensor:
-        """Descend the mean of `loss` over all ranks' response tokens. Returns the gradient norm."""
+        """Descend the mean of `loss` over all ranks' `tokens`. Returns the gradient's norm."""
         self._gradients.zero_()
-        tokens = torch.zeros((), dtype=torch.int64, device=self._gradients.device)
         for part in parts:
-            if len(part):
-                mask = part.batch["response_mask"]
-                torch.where(mask, loss(part), 0).sum().backward()
-                tokens += mask.sum()
+            torch.where(part.batch["response_mask"], loss(part), 0).sum().backward()
         if self._is_shared:
             dist.all_reduce(self._gradients)
-            dist.all_reduce(tokens)
-        self._gradients /= tokens.clamp(min=1)
+        self._gradients /= max(tokens, 1)
         norm = nn.utils.clip_grad_norm_(self._parameters, max_norm)
         if not norm.isfinite():
             raise DataProtoError(f"Training diverged: the gradient's norm is {norm}. Lower the lr.")

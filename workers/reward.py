@@ -3,13 +3,14 @@
 import asyncio
 import copy
 import inspect
+import itertools
 import numbers
 import random
 import reprlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from workers.reward_arguments import (
 )
 
 RewardFunction = Callable[..., Any]
-_SUMMARIES = ("mean", "std", "min", "max")
+_SUMMARIES: Final = ("mean", "std", "min", "max")
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -46,6 +47,7 @@ class Reward(Worker):
     A function with verl's parameters (`solution_str`, and any of `data_source`, `ground_truth` and
     `extra_info`) gets them by name. Any other is called as `function(prompt, response, row)`. It
     returns a number, or a dict in which `score` is that number and the other items are extras.
+    `by` names a column of the rows, such as `data_source`, to report the mean score by.
 
     >>> reward = Reward(lambda solution_str, ground_truth: solution_str == ground_truth)
     >>> rows = {"prompt": ["1+1="], "response": ["2"], "row": [{"answer": "2"}], "seed": [0]}
@@ -53,8 +55,8 @@ class Reward(Worker):
     tensor([1.])
     """
 
-    def __init__(self, function: RewardFunction) -> None:
-        self.function, self._keywords = function, verl_keywords(function)
+    def __init__(self, function: RewardFunction, by: str | None = None) -> None:
+        self.function, self._keywords, self._by = function, verl_keywords(function), by
         # One loop for all calls, since a function's clients and locks are bound to their first.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
@@ -86,18 +88,37 @@ class Reward(Worker):
 
         Returns the float32 column `scores`, and `reward_texts`: for each row, a dict of the extras
         that are not numbers. The others are the metrics `reward/KEY`, each a mean, beside the
-        score's own `reward/mean`, `std`, `min` and `max`.
+        score's own `reward/mean`, `std`, `min` and `max`, and `reward/mean/by/LABEL`.
         """
-        cases = list(map(_Case, *(data.non_tensor_batch[key] for key in _Case._fields)))
-        metrics = Metrics()
+        cases, metrics = _cases(data), Metrics()
         with metrics.timer("time/reward"):
             results = [self._call(case) for case in cases]
+            # No `async` method does this, or a plain function would run in the worker's event loop.
             if any(map(inspect.isawaitable, results)):
-                results = self._await_all(cases, results)
-        scores = [_score(case, result) for case, result in zip(cases, results)]
+                results = self._runner.run(self._await_all(cases, results))
+        return self._scored(cases, results, metrics)
+
+    def fall_back(self, data: DataProto, score: float, reason: str) -> DataProto:
+        """What `score` would return if the function gave every row this score.
+
+        It is for the `fallback` of a queue. `reason` becomes the text extra `reward/failure`.
+        """
+        return self._scored(
+            _cases(data), [{"score": score, "failure": reason}] * len(data), Metrics()
+        )
+
+    def _scored(self, cases: list[_Case], results: list[Any], metrics: Metrics) -> DataProto:
+        scores = np.array([_score(case, result) for case, result in zip(cases, results)])
         texts = np.array([_record_extras(result, metrics) for result in results], dtype=object)
+        labels = [case.row.get(self._by) if self._by else None for case in cases]
+        has_label = np.array([label not in (None, "") for label in labels], dtype=bool)
+        if has_label.any():
+            names = [str(label) for label in itertools.compress(labels, has_label)]
+            metrics.add("reward/mean", scores[has_label], reduce="mean", by=names)
         for kind in _SUMMARIES:
-            metrics.add(f"reward/{kind}", scores, reduce=kind)
+            metrics.add(
+                f"reward/{kind}", scores[~has_label] if kind == "mean" else scores, reduce=kind
+            )
         tensors = {"scores": torch.tensor(scores, dtype=torch.float32)}
         return DataProto(tensors, {"reward_texts": texts}, metrics=metrics)
 
@@ -109,18 +130,13 @@ class Reward(Worker):
                 return self.function(**keywords)
             return self.function(case.prompt, case.response, row)
 
-    def _await_all(self, cases: list[_Case], results: list[Any]) -> list[Any]:
-        """Not an `async` method, or a plain function would run inside the worker's event loop."""
-
+    async def _await_all(self, cases: list[_Case], results: list[Any]) -> list[Any]:
         async def finish(case: _Case, result: Any) -> Any:
             with self._running(case):
                 return await result if inspect.isawaitable(result) else result
 
-        async def finish_all() -> list[Any]:
-            # All finish before one raises, so that none is left on the loop for the next call.
-            return await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
-
-        finished = self._runner.run(finish_all())
+        # All finish before one raises, so that none is left on the loop for the next call.
+        finished = await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
         for each in finished:
             if isinstance(each, DataProtoError):
                 raise each
@@ -136,6 +152,28 @@ class Reward(Worker):
         except (Exception, SystemExit) as error:
             where = _line_in(self.function, error)
             raise case.error(f"raised {type(error).__name__}: {error} ({where})") from error
+
+
+class AsyncReward(Reward):
+    """A `Reward` for an `async` function, in which each row is a piece of a queue.
+
+    So a row can time out or be retried alone, while a worker still awaits many rows at once.
+
+    ```python
+    scores = judge.score.options(timeout=30, retries=2)(responses)
+    ```
+    """
+
+    @register(Dispatch.queue(rows=1, slots=256), columns=_Case._fields, copy=False)
+    async def score(self, data: DataProto) -> DataProto:  # type: ignore[override]
+        """As `Reward.score`, but with no `time/reward`, since the rows' times overlap."""
+        cases = _cases(data)
+        results = await self._await_all(cases, [self._call(case) for case in cases])
+        return self._scored(cases, results, Metrics())
+
+
+def _cases(data: DataProto) -> list[_Case]:
+    return list(map(_Case, *(data.non_tensor_batch[key] for key in _Case._fields)))
 
 
 def _score(case: _Case, result: Any) -> float:

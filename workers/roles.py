@@ -1,4 +1,4 @@
-"""The roles that hold a model: reference, actor and critic.
+"""The roles that hold a model: reference, generator, actor and critic.
 
 A row is `prompt_ids` and `prompt_mask`, padded on the left, then `responses` and `response_mask`,
 padded on the right. Every other tensor here has one number a response token.
@@ -74,6 +74,48 @@ class ModelRole(Worker):
         return (logits / self.spec.temperature).log_softmax(-1)
 
 
+class SamplingRole(ModelRole):
+    """A role that writes responses."""
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer of `spec`, loaded on first use."""
+        return self.spec.tokenizer()
+
+    def _sample(self, data: DataProto) -> DataProto:
+        tokens, mask, noise = (data.batch[key] for key in (*PROMPT, "noise"))
+        stop_tokens = tokens.new_tensor(self.model.stop_tokens)
+        going, cache, log_probs = torch.ones_like(mask[:, :1]), None, torch.zeros_like(noise)
+        for place in range(noise.shape[1]):
+            logits, cache = self.model.next_logits(tokens, mask, cache)
+            distribution = self._log_softmax(logits)
+            cumulative = distribution.exp().cumsum(-1)
+            token = (cumulative <= noise[:, place, None] * cumulative[:, -1:]).sum(-1, keepdim=True)
+            token = token.clamp(max=logits.shape[-1] - 1) * going
+            log_probs[:, place, None] = torch.where(going, distribution.gather(-1, token), 0)
+            tokens, mask = torch.cat([tokens, token], 1), torch.cat([mask, going], 1)
+            going = going & ~torch.isin(token, stop_tokens)
+            if not going.any():
+                break
+        start = data.batch["prompt_ids"].shape[1]
+        rest = 0, start + noise.shape[1] - tokens.shape[1]  # Every rank's rows are equally wide.
+        responses, kept = (nn.functional.pad(each[:, start:], rest) for each in (tokens, mask))
+        written = kept & ~torch.isin(responses, stop_tokens)
+        texts = [
+            self.tokenizer.decode(response[keep].tolist(), after=prompt[real].tolist())
+            for response, keep, prompt, real in zip(
+                responses, written, tokens[:, :start], mask[:, :start]
+            )
+        ]
+        tensors = {"responses": responses, "response_mask": kept, "old_log_probs": log_probs}
+        out = DataProto(tensors, {"response": texts})
+        out.metrics.add("tokens", mask, reduce="sum")
+        out.metrics.add("response/length", kept.sum(-1))
+        out.metrics.add("response/tokens", kept.sum(-1), reduce="distribution")
+        out.metrics.add("response/entropy", -log_probs, mask=kept)
+        return out
+
+
 class LearningRole(ModelRole):
     """A role whose ranks sum their gradients, and so keep the same weights."""
 
@@ -99,7 +141,8 @@ class LearningRole(ModelRole):
         out = DataProto()
         with out.metrics.timer(f"time/{name}_update"):
             parts, limit = self.parts(data), self.settings.max_grad_norm
-            norm = self.learner.step(parts, lambda part: loss(part, out.metrics), limit)
+            tokens = self.learner.response_tokens(data)
+            norm = self.learner.step(parts, lambda part: loss(part, out.metrics), tokens, limit)
         out.metrics.add(f"{name}/grad_norm", norm)
         return out
 
@@ -135,7 +178,30 @@ class Reference(ModelRole):
         return self.infer("reference", data, score)
 
 
-class Actor(LearningRole):
+class Generator(SamplingRole):
+    """A copy of the policy that samples while the `Actor` trains.
+
+    Its arguments are as for `Reference`, and its rows as for `Actor`. It has no async method and
+    no retries, so a piece is sampled with exactly the weights that were loaded before its call.
+
+    ```python
+    generator.load_weights.submit(actor.weights.submit())  # from worker to worker
+    responses = generator.generate.options(rows=16).submit(prompts)
+    ```
+    """
+
+    @register(Dispatch.queue(rows=8), columns=(*PROMPT, "noise"), copy=False)
+    def generate(self, data: DataProto) -> DataProto:
+        """As `Actor.generate`, in pieces that go to whichever worker is free."""
+        return self.infer("generate", data, self._sample)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Take up what `Actor.weights` returned."""
+        self.model.load_state_dict(weights)
+
+
+class Actor(LearningRole, SamplingRole):
     """The policy that is trained.
 
     A row is `prompt_ids` and `prompt_mask`, padded on the left, then `responses` and
@@ -168,11 +234,6 @@ class Actor(LearningRole):
                 "sampling it, rescoring it and padding it."
             )
 
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The tokenizer of `spec`, loaded on first use."""
-        return self.spec.tokenizer()
-
     @register(Dispatch.DP_COMPUTE_PROTO, columns=(*PROMPT, "noise"), copy=False)
     def generate(self, data: DataProto) -> DataProto:
         """Sample a token for each number of `noise`, uniform in [0, 1).
@@ -195,6 +256,7 @@ class Actor(LearningRole):
     @register(
         Dispatch.DP_COMPUTE_PROTO,
         columns=(*SEQUENCE, "old_log_probs", "ref_log_probs", "advantages"),
+        totals=["response_mask"],
         copy=False,
     )
     def update(self, data: DataProto) -> DataProto:
@@ -203,6 +265,11 @@ class Actor(LearningRole):
         Returns the metrics `actor/loss`, `actor/kl`, `actor/clipped` and `actor/grad_norm`.
         """
         return self.learn("actor", data, self._loss)
+
+    @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
+    def weights(self) -> dict[str, Tensor]:
+        """The model's `state_dict` on the CPU, for `Generator.load_weights`."""
+        return {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
 
     def _loss(self, data: DataProto, metrics: Metrics) -> Tensor:
         settings, batch, distribution = self.settings, data.batch, self.distribution(data)
@@ -221,38 +288,6 @@ class Actor(LearningRole):
         metrics.add("actor/clipped", ((log_probs - old).exp() - 1).abs() > settings.clip, mask=mask)
         return loss
 
-    def _sample(self, data: DataProto) -> DataProto:
-        tokens, mask, noise = (data.batch[key] for key in (*PROMPT, "noise"))
-        stop_tokens = tokens.new_tensor(self.model.stop_tokens)
-        going, cache, log_probs = torch.ones_like(mask[:, :1]), None, torch.zeros_like(noise)
-        for place in range(noise.shape[1]):
-            logits, cache = self.model.next_logits(tokens, mask, cache)
-            distribution = self._log_softmax(logits)
-            cumulative = distribution.exp().cumsum(-1)
-            token = (cumulative <= noise[:, place, None] * cumulative[:, -1:]).sum(-1, keepdim=True)
-            token = token.clamp(max=logits.shape[-1] - 1) * going
-            log_probs[:, place, None] = torch.where(going, distribution.gather(-1, token), 0)
-            tokens, mask = torch.cat([tokens, token], 1), torch.cat([mask, going], 1)
-            going = going & ~torch.isin(token, stop_tokens)
-            if not going.any():
-                break
-        start = data.batch["prompt_ids"].shape[1]
-        rest = 0, start + noise.shape[1] - tokens.shape[1]  # Every rank's rows are equally wide.
-        responses, kept = (nn.functional.pad(each[:, start:], rest) for each in (tokens, mask))
-        written = kept & ~torch.isin(responses, stop_tokens)
-        texts = [
-            self.tokenizer.decode(response[keep].tolist(), after=prompt[real].tolist())
-            for response, keep, prompt, real in zip(
-                responses, written, tokens[:, :start], mask[:, :start]
-            )
-        ]
-        tensors = {"responses": responses, "response_mask": kept, "old_log_probs": log_probs}
-        out = DataProto(tensors, {"response": texts})
-        out.metrics.add("tokens", mask, reduce="sum")
-        out.metrics.add("response/length", kept.sum(-1))
-        out.metrics.add("response/entropy", -log_probs, mask=kept)
-        return out
-
 
 class Critic(LearningRole):
     """The same model with a value head. Its arguments and rows are as for `Actor`."""
@@ -269,7 +304,12 @@ class Critic(LearningRole):
         """`values`: the return that is expected before each response token."""
         return self.infer("values", data, lambda part: DataProto({"values": self._values(part)}))
 
-    @register(Dispatch.DP_COMPUTE_PROTO, columns=(*SEQUENCE, "values", "returns"), copy=False)
+    @register(
+        Dispatch.DP_COMPUTE_PROTO,
+        columns=(*SEQUENCE, "values", "returns"),
+        totals=["response_mask"],
+        copy=False,
+    )
     def update(self, data: DataProto) -> DataProto:
         """One step from `values` towards `returns`. Returns `critic/loss` and `grad_norm`."""
         return self.learn("critic", data, self._loss)
@@ -289,6 +329,9 @@ class Critic(LearningRole):
 def _inputs(data: DataProto) -> tuple[Tensor, Tensor]:
     """The tokens that the response's tokens follow, and their mask."""
     prompts, prompt_mask, responses, response_mask = (data.batch[key] for key in SEQUENCE)
+    # Joining batches of different widths pads on the right, but a response must follow its prompt.
+    prompt_mask, order = prompt_mask.sort(stable=True)
+    prompts = prompts.gather(1, order)
     tokens, mask = torch.cat([prompts, responses], 1), torch.cat([prompt_mask, response_mask], 1)
     return tokens[:, :-1], mask[:, :-1]
 
