@@ -3,7 +3,26 @@
 import torch
 from torch import Tensor
 
+from dataproto import DataProto
+from trainers.config import Config
+
 _ROUNDING = 1e-6  # A smaller spread is an artefact, as between 0.1 + 0.2 - 0.3 and 0.
+
+
+def advantages_of(data: DataProto, config: Config) -> DataProto:
+    """The column `advantages`, and for PPO the critic's `returns`."""
+    scores, mask = data.batch["scores"], data.batch["response_mask"]
+    if config.algorithm == "ppo":
+        advantages, returns = gae(scores, data.batch["values"], mask, config.gamma, config.lam)
+        targets = DataProto({"advantages": whiten(advantages, mask), "returns": returns})
+    else:
+        targets = DataProto({"advantages": group_relative(scores, data.batch["group"], mask)})
+    targets.metrics.add("advantages/nonzero", targets.batch["advantages"] != 0, mask=mask)
+    return targets
+
+
+def are_equal(values: Tensor) -> bool:
+    return bool(values.double().max() - values.double().min() < _ROUNDING)
 
 
 def gae(
@@ -24,7 +43,7 @@ def gae(
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     """Zero mean and unit variance over the unmasked values; zeros if they are all equal."""
     kept = values[mask].double()
-    if kept.max() - kept.min() < _ROUNDING:
+    if are_equal(kept):
         return torch.zeros_like(values)
     return torch.where(mask, (values.double() - kept.mean()) / kept.std(correction=0), 0).to(values)
 

@@ -28,6 +28,12 @@ _DESCRIBED: dict[str, dict[str, Any]] = {
     },
     "chat": {"help": "show a text prompt as a user's message, through the chat template"},
     "reward": {"metavar": "FILE.py:FUNCTION", "help": "f(prompt, response, row), or as in verl"},
+    "ahead": {"help": "batches that are generated while the actor trains (default: 0)"},
+    "max_staleness": {"help": "above ahead, quick prompts overtake slow ones (default: ahead)"},
+    "filter_groups": {"help": "replace each GRPO group whose rewards are all equal"},
+    "reward_timeout": {"help": "seconds that the reward may take for one response"},
+    "reward_retries": {"help": "more tries for a response whose reward fails (default: 0)"},
+    "reward_fallback": {"help": "the score when no try is left (default: stop the run)"},
     "workers": {"help": "ranks of each role (default: 2)"},
     "backend": {"help": "local runs in this process (default: ray)"},
 }

@@ -1,7 +1,7 @@
 """Every setting of a run, and its default."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Config:
     prompt_key: list[str] | None = None
     chat: bool = False
     reward: str | None = None
-    algorithm: str = "ppo"
+    algorithm: Literal["ppo", "grpo"] = "ppo"
     seed: int = 0
     steps: int = 60
 
@@ -24,6 +24,10 @@ class Config:
     temperature: float = 1.0
     max_prompt_tokens: int | None = None
     skip_overlong: bool = False
+
+    ahead: int = 0
+    max_staleness: int | None = None
+    filter_groups: bool = False
 
     lr: float = 2e-3
     critic_lr: float = 2e-3
@@ -36,12 +40,15 @@ class Config:
     lam: float = 1.0
     max_grad_norm: float = 1.0
 
-    backend: str = "ray"
+    backend: Literal["ray", "local"] = "ray"
     workers: int = 2
     gpus: float = 0.0
     micro_batch_size: int = 256
     timeout: float | None = None
     max_restarts: int = 3
+    reward_timeout: float | None = None
+    reward_retries: int = 0
+    reward_fallback: float | None = None
 
     log_every: int = 1
     validate_every: int = 10
@@ -49,6 +56,20 @@ class Config:
     checkpoint_every: int = 10
     tensorboard: bool = False
     wandb_project: str | None = None
+
+    @property
+    def responses_per_prompt(self) -> int:
+        return self.group_size if self.algorithm == "grpo" else 1
+
+    @property
+    def prompts_per_step(self) -> int:
+        return self.batch_size // self.responses_per_prompt
+
+    @property
+    def prompts_per_unit(self) -> int:
+        """Each unit costs a few calls, so prompts go singly only if the stream picks among them."""
+        may_overtake = (self.max_staleness or 0) > self.ahead
+        return 1 if self.filter_groups or may_overtake else self.prompts_per_step
 
 
 PRETRAINED_DEFAULTS: dict[str, Any] = {
@@ -67,6 +88,7 @@ PRETRAINED_DEFAULTS: dict[str, Any] = {
 RESUMABLE = {
     *("steps", "backend", "workers", "gpus", "micro_batch_size", "timeout", "max_restarts"),
     *("log_every", "validate_every", "patience", "checkpoint_every", "tensorboard"),
+    *("reward_timeout", "reward_retries", "reward_fallback"),
     *("wandb_project", "prompts", "validation_prompts", "reward"),  # Files may have moved.
 }
 CHOICES = {"algorithm": ("ppo", "grpo"), "backend": ("ray", "local")}

@@ -22,14 +22,13 @@ def check_gpus(config: Config) -> None:
             f"With gpus = {config.gpus:g}, Ray puts two ranks of the actor on one GPU, which NCCL "
             "does not allow. Set gpus = 1, or workers = 1."
         )
-    roles = (
-        ["actor", "reference", "critic"] if config.algorithm == "ppo" else ["actor", "reference"]
-    )
+    roles = ["actor", "reference"]
+    roles += ["critic"] * (config.algorithm == "ppo") + ["generator"] * (config.ahead > 0)
     ranks = len(roles) * config.workers
     try:
         WorkerGroup(_GpuUser, ranks, backend=config.backend, gpus=config.gpus).close()
     except ResourceError as error:
         raise ResourceError(
             f"The roles {', '.join(roles)} need {ranks * config.gpus:g} GPUs together. With "
-            f"workers = 1 and gpus = 0.3 they share one. {error}"
+            f"workers = 1 and gpus = {0.3 if len(roles) < 4 else 0.25} they share one. {error}"
         ) from error

@@ -1,7 +1,7 @@
 """A run's loggers, each set to go on where it stopped."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from dataproto import DataProtoError, JsonlLogger, Logger, TensorBoardLogger, WandbLogger
@@ -40,8 +40,11 @@ class _OneWandbRun(Logger):
         folder.write_note("wandb.json", note)
 
     def write(self, metrics: dict[str, float], step: int) -> None:
+        self.log(metrics, step)
+
+    def log(self, metrics: Mapping[str, float], step: int) -> None:
         if step > self._note["step"]:
-            self._logger.write(metrics, step)
+            self._logger.log(metrics, step)  # `write` alone would send no histogram.
             self._note["step"] = step
             self._folder.write_note("wandb.json", self._note)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from controller import WorkerDiedError, WorkerTimeoutError
+from controller import WorkerDiedError, WorkerTimeoutError, trace
 from dataproto import (
     BestTracker,
     DataProto,
@@ -20,7 +20,8 @@ from trainers.gpus import check_gpus
 from trainers.loggers import open_loggers
 from trainers.ppo import Trainer
 from trainers.resume import check_resumable
-from trainers.run_folder import SAMPLES, RunFolder
+from trainers.rollouts import Rollouts
+from trainers.run_folder import SAMPLES, TRACE, RunFolder
 from trainers.task import Task
 
 BEST_KEY = "val/reward/mean"
@@ -32,6 +33,8 @@ def train(config: Config, folder: RunFolder) -> None:
     task = Task(config, say)
     if config.patience is not None and not (task.held_out and config.validate_every):
         say("Nothing is validated, so patience has no effect. Give validation_prompts.")
+    if config.reward_timeout and config.backend == "local":
+        say("The local backend cannot end a call, so reward_timeout has no effect.")
     held_out = f"{len(task.held_out)} held out" if task.held_out else "no validation"
     check_gpus(config)
     with ExitStack() as stack:
@@ -52,6 +55,7 @@ def train(config: Config, folder: RunFolder) -> None:
                     raise
                 say(f"{str(error).splitlines()[0]}\nRestarting from the last checkpoint.")
             finally:
+                run.rollouts.close()
                 run.trainer.close()
             state = folder.last_state()
     _show_result(run)
@@ -63,6 +67,7 @@ class Run:
     def __init__(self, config: Config, task: Task, folder: RunFolder) -> None:
         self.config, self.task, self.folder = config, task, folder
         self.trainer = Trainer(config)
+        self.rollouts = Rollouts(config, task, self.trainer.rollout)
         self.interval = MetricAccumulator(counters=["tokens"])
         self.tracker = BestTracker(BEST_KEY, "max", config.patience)
         self.step = self._logged_step = self._idle_steps = 0
@@ -79,26 +84,36 @@ class Run:
             ) as self._bar,
         ):
             self._log_if_due()  # for a run that had ended at this step, and now goes on
-            while not self._is_over():
-                self._train_one_step()
-                is_due = config.validate_every and self.step % config.validate_every == 0
-                if is_due and (validation := self._validate()):
-                    self._flush(validation)
-                self._log_if_due()
-                is_due = self.step % config.checkpoint_every == 0
-                if is_due or self.best_step == self.step or self._is_over():
-                    self._save()
-                self._bar.update()
+            if not self._is_over():
+                # All that overlaps the middle one of these steps begins and ends among them.
+                with self.folder.replacing(TRACE) as path, trace(path):
+                    self._train_until(self.step + 2 * config.ahead + 3)
+            self._train_until(config.steps)
             # A longer run would neither validate here nor end its interval. So both come after the
             # checkpoint, and a resume undoes them.
             if self._logged_step < self.step:
                 self._flush(self._validate())
         self.trainer.finish()
 
+    def _train_until(self, step: int) -> None:
+        config = self.config
+        while self.step < step and not self._is_over():
+            self._train_one_step()
+            is_due = config.validate_every and self.step % config.validate_every == 0
+            if is_due and (validation := self._validate()):
+                self._flush(validation)
+            self._log_if_due()
+            is_due = self.step % config.checkpoint_every == 0
+            if is_due or self.best_step == self.step or self._is_over():
+                self._save()
+            self._bar.update()
+
     def _train_one_step(self) -> None:
         self.step += 1
         with (timing := Metrics()).timer("time/step"):
-            result = self.trainer.step(self.task.batch(self.step))
+            result = self.trainer.step(next(self.rollouts))
+        result.metrics.add("staleness/mean", result.batch["staleness"], reduce="mean")
+        result.metrics.add("staleness/max", result.batch["staleness"], reduce="max")
         self.interval.add(timing.merge(result.metrics).merge(_by_rank(result.metrics)))
         self._samples = _samples(self.step, result)
         self._idle_steps = 0 if any(result.metrics["advantages/nonzero"]) else self._idle_steps + 1
@@ -134,6 +149,8 @@ class Run:
         self._bar.set_postfix({name: reduced[key] for name, key in shown.items()}, refresh=False)
 
     def _save(self) -> None:
+        stream, units = self.rollouts.save()
+        self.trainer.check_loads()
         state = {
             "step": self.step,
             "logged_step": self._logged_step,
@@ -144,11 +161,13 @@ class Run:
             "reference": self._reference,
             "interval": self.interval.state_dict(),
             "tracker": self.tracker.state_dict(),
+            "stream": stream,
         }
-        self.folder.save(state, {name: role.save for name, role in self.trainer.learners.items()})
+        roles = {name: role.save for name, role in self.trainer.learners.items()}
+        self.folder.save(state, roles, units)
 
     def _restore(self, state: dict[str, Any] | None) -> None:
-        self.trainer.start(self.task.reward)
+        self.trainer.start(self.task.reward, self.task.reward_by)
         self._reference = self.trainer.probe_reference() if self.config.model else []
         self.interval.flush()  # Starting up is no part of the first interval's time.
         if state is not None:
@@ -170,6 +189,8 @@ class Run:
         self.best_step, self._samples = state["best_step"], state.get("samples", [])
         for name, role in self.trainer.learners.items():
             role.load(self.folder.role_files(self.step, name))
+        self.trainer.share_weights()
+        self.rollouts.load(state, self.folder.units(state))
         self.interval.load_state_dict(state["interval"])
         self.tracker.load_state_dict(state["tracker"])
         self.folder.write_settings(self.config)

@@ -1,61 +1,74 @@
 """PPO and GRPO. Calls return futures, so roles overlap and rows go from worker to worker."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from controller import WorkerGroup
+from controller import DataProtoFuture, WorkerGroup, wait
 from dataproto import DataProto, MetricAccumulator
-from trainers.advantages import gae, group_relative, whiten
+from trainers.advantages import advantages_of
 from trainers.config import Config
-from workers import Actor, Critic, ModelSpec, Reference, Reward, UpdateSettings
+from trainers.scoring import Scoring
+from workers import Actor, Critic, Generator, ModelSpec, Reference, UpdateSettings
 
 
 class Trainer:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.groups: dict[str, WorkerGroup] = {}
+        self._loads: list[DataProtoFuture] = []  # of weights, by the generator
+        # The driver reads these columns of a batch, and no others.
+        values = ["values"] if config.algorithm == "ppo" else []
+        self._tensors = ["scores", "response_mask", "group", "staleness", *values]
+        self._texts = ["prompt", "response", "reward_texts"]
 
-    def step(self, prompts: DataProto) -> DataProto:
-        """Learn from one batch. Returns its prompts, responses and scores, and all the metrics."""
-        config, (actor, reference, reward) = (
-            self.config,
-            self._roles("actor", "reference", "reward"),
-        )
+    def rollout(self, prompts: DataProto) -> DataProtoFuture:
+        """Start to sample and score the responses to `prompts`."""
+        responses = self._generate.submit(prompts).union(prompts)
+        scores = self._scoring.submit(self.groups["reward"], responses, len(prompts))
+        # A checkpoint may hold the result, and a user's `row` could only be saved as a pickle.
+        return responses.union(scores).select(non_tensor_batch_keys=self._texts)
 
-        rollout = actor.generate.submit(prompts).union(prompts)
-        batch = rollout.union(reference.log_probs.submit(rollout)).union(
-            reward.score.submit(rollout)
-        )
-        needed = ["scores", "response_mask", "group"]
-        if critic := self.groups.get("critic"):
-            batch, needed = batch.union(critic.values.submit(rollout)), [*needed, "values"]
+    def step(self, batch: DataProtoFuture) -> DataProto:
+        """Learn from a batch of rollouts. Returns its texts and scores, and all the metrics."""
+        reference, critic = self.groups["reference"], self.groups.get("critic")
 
-        result = batch.select(needed, ["prompt", "response", "reward_texts"]).get()
-        scores, mask = result.batch["scores"], result.batch["response_mask"]
+        log_probs = reference.log_probs.submit(batch)
         if critic:
-            advantages, returns = gae(
-                scores, result.batch["values"], mask, config.gamma, config.lam
-            )
-            targets = {"advantages": whiten(advantages, mask), "returns": returns}
-        else:
-            targets = {"advantages": group_relative(scores, result.batch["group"], mask)}
-        batch = batch.union(DataProto(targets))
-        result.metrics.add("advantages/nonzero", targets["advantages"] != 0, mask=mask)
-
-        for _ in range(config.epochs):
+            batch = batch.union(critic.values.submit(batch))
+        batch = batch.union(log_probs)
+        result = batch.select(self._tensors, self._texts).get()
+        advantages = advantages_of(result, self.config)
+        batch = batch.union(advantages)
+        for _ in range(self.config.epochs):
             for update in [role.update.submit(batch) for role in self.learners.values()]:
                 result.metrics.merge(update.get_metrics())
-        return result
+        self.share_weights()
+        return result.union(advantages)
+
+    def share_weights(self) -> None:
+        """Later rollouts are sampled with the actor's weights as they are now. Nobody waits."""
+        if generator := self.groups.get("generator"):
+            self.check_loads(timeout=0)
+            self._loads.append(generator.load_weights.submit(self.groups["actor"].weights.submit()))
+
+    def check_loads(self, timeout: float | None = None) -> None:
+        """Raise if the generator has failed to load weights, and so samples with older ones."""
+        done, self._loads = wait(self._loads, len(self._loads), timeout)
+        for load in done:
+            load.get()
 
     def validate(self, prompts: DataProto) -> dict[str, float]:
         """Every row counts once, and every token, however the rows fall into batches and shards."""
-        (actor, reward), pooled = self._roles("actor", "reward"), MetricAccumulator()
+        actor, reward, pooled = self.groups["actor"], self.groups["reward"], MetricAccumulator()
         for part in prompts.split(self.config.batch_size):
-            rollout = actor.generate.submit(part).union(part)
-            pooled.add(rollout.union(reward.score.submit(rollout)).get_metrics())
+            responses = actor.generate.submit(part).union(part)
+            pooled.add(
+                responses.union(self._scoring.submit(reward, responses, len(part))).get_metrics()
+            )
         return {f"val/{k}": v for k, v in pooled.flush().items() if not k.startswith("time/")}
 
     def probe_reference(self) -> list[float]:
@@ -70,7 +83,7 @@ class Trainer:
     def learners(self) -> dict[str, WorkerGroup]:
         return {name: group for name, group in self.groups.items() if name in ("actor", "critic")}
 
-    def start(self, reward: Callable[..., Any]) -> None:
+    def start(self, reward: Callable[..., Any], reward_by: str | None = None) -> None:
         config = self.config
         spec = ModelSpec(config.model, config.seed, config.temperature)
         policy = UpdateSettings(
@@ -78,12 +91,18 @@ class Trainer:
         )
         learners = config.workers if config.backend == "ray" else 1  # Local has no collectives.
         where = config.micro_batch_size, "cuda" if config.gpus else "cpu"
-        self._add("reward", Reward, config.workers, 0, reward)
+        self._scoring = Scoring(config, reward, reward_by)
+        self._add("reward", self._scoring.role, config.workers, 0, reward, reward_by)
         self._add("actor", Actor, learners, config.gpus, spec, policy, *where)
         self._add("reference", Reference, config.workers, config.gpus, spec, *where)
         if config.algorithm == "ppo":
             value = replace(policy, lr=config.critic_lr, clip=config.value_clip)
             self._add("critic", Critic, learners, config.gpus, spec, value, *where)
+        self._generate = self.groups["actor"].generate
+        if config.ahead:
+            self._add("generator", Generator, config.workers, config.gpus, spec, *where)
+            rows = min(config.micro_batch_size, math.ceil(config.batch_size / config.workers))
+            self._generate = self.groups["generator"].generate.options(rows=rows)
 
     def finish(self) -> None:
         """End a run that went well. `close` follows, and also ends one that did not."""
@@ -99,6 +118,3 @@ class Trainer:
         self.groups[name] = WorkerGroup(
             role, size, args=args, backend=backend, gpus=gpus, timeout=timeout
         )
-
-    def _roles(self, *names: str) -> list[WorkerGroup]:
-        return [self.groups[name] for name in names]

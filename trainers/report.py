@@ -2,8 +2,9 @@
 
 import html
 import io
+import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from dataproto import DataProtoError
-from trainers.run_folder import METRICS, SAMPLES, RunFolder
+from trainers.run_folder import METRICS, SAMPLES, TRACE, RunFolder
+from trainers.timeline import busy_seconds, middle_step
 
 Log = list[dict[str, Any]]
 
@@ -23,7 +25,17 @@ _CHARTS = {
     "Value loss": {"critic": "critic/loss"},
     "Entropy (nats a token)": {"entropy": "response/entropy"},
     "Throughput (tokens a second)": {"tokens": "tokens/per_second"},
+    "Response tokens": {name: f"response/tokens/{name}" for name in ("p50", "p90", "p99", "max")},
+    "Staleness (steps)": {"mean": "staleness/mean", "max": "staleness/max"},
+    "Rejected groups": {"rejected": "stream/rejected"},
+    "The learner's wait (seconds)": {"wait": "stream/wait", "whole step": "time/step"},
+    "Failed rewards": {"retries": "queue/retries", "fallbacks": "queue/fallbacks"},
 }
+_BY_SOURCE = "reward/mean/by/"
+_SCORE_KEYS = ("reward/mean", "reward/std", "reward/min", "reward/max")
+_LINES_A_CHART = 6
+# Keys and sources are the user's text, in which a dollar sign starts no formula.
+_MATPLOTLIB: dict[Any, Any] = {"svg.fonttype": "none", "text.parse_math": False}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1120px; margin: 2em auto;
        padding: 0 1em; }
@@ -46,16 +58,19 @@ def write_report(folder: RunFolder) -> Path:
     log, samples = folder.read_log(METRICS), folder.read_log(SAMPLES)
     settings = folder.settings() if (folder.path / "run.json").is_file() else {}
     try:
-        page = _page(html.escape(folder.path.resolve().name), settings, log, samples)
+        with matplotlib.rc_context(_MATPLOTLIB):
+            timeline = _timeline(folder.path / TRACE, settings.get("epochs", 1))
+            page = _page(html.escape(folder.path.resolve().name), settings, log, samples, timeline)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise DataProtoError(f"Cannot chart {folder.path / METRICS}: {error}.") from error
     (folder.path / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
     return folder.path / "report.html"
 
 
-def _page(name: str, settings: dict[str, Any], log: Log, samples: Log) -> str:
+def _page(name: str, settings: dict[str, Any], log: Log, samples: Log, timeline: str) -> str:
     best = next((int(r["val/best_step"]) for r in reversed(log) if "val/best_step" in r), None)
     charts = [_lines(title, keys, log, best) for title, keys in _CHARTS.items()]
+    rewards = "".join(_lines(title, keys, log, best) for title, keys in _reward_charts(log))
     shown = {samples[0]["step"], best, samples[-1]["step"]} if samples else set()
     columns = [*dict.fromkeys(["step", "prompt", "response", "reward", *chain(*samples)])]
     return f"""<!doctype html>
@@ -66,12 +81,28 @@ def _page(name: str, settings: dict[str, Any], log: Log, samples: Log) -> str:
 <h1>{name}</h1>
 <div class="facts">{_facts(log, settings, best)}</div>
 <div class="charts">{"".join(charts)}</div>
+{"<p>A dotted line marks the best step.</p>" if best else ""}
+{rewards and f'<h2>Reward by source and by key</h2><div class="charts">{rewards}</div>'}
+<h2>Timeline of one step</h2>{timeline}
 <h2>Time by phase and rank</h2>{_phases(log)}
 <h2>Sample responses</h2>
 {_table(columns, ([s.get(key, "") for key in columns] for s in samples if s["step"] in shown))}
 <h2>Settings</h2>{_table(("setting", "value"), (i for i in settings.items() if i[1] is not None))}
 </body></html>
 """
+
+
+def _reward_charts(log: Log) -> Iterator[tuple[str, dict[str, str]]]:
+    """The title and the lines of a chart of the data sources, and of each extra of the reward."""
+    keys = sorted({key.removeprefix("val/") for record in log for key in record})
+    sources = [key for key in keys if key.startswith(_BY_SOURCE)]
+    for start in range(0, len(sources), _LINES_A_CHART):
+        some = {key.removeprefix(_BY_SOURCE): key for key in sources[start:][:_LINES_A_CHART]}
+        yield "Reward by source", some
+        yield "Validation reward by source", {name: f"val/{key}" for name, key in some.items()}
+    for key in keys:
+        if key.startswith("reward/") and not key.startswith(_BY_SOURCE) and key not in _SCORE_KEYS:
+            yield key, {"training": key, "validation": f"val/{key}"}
 
 
 def _series(log: Log, key: str) -> dict[int, float]:
@@ -97,16 +128,41 @@ def _lines(title: str, keys: dict[str, str], log: Log, best: int | None) -> str:
     if not series:
         return ""
     axes = _axes(4, 2.7)
-    for label, points in series.items():
-        axes.plot(
-            points.keys(), points.values(), "o-" if len(points) < 20 else "-", ms=4, label=label
-        )
+    for index, label in enumerate(keys):  # so that a source has one colour in both its charts
+        if points := series.get(label, {}):
+            is_sparse = len(points) < 20 or len(points) < len(log) / 2
+            axes.plot(*zip(*points.items()), "o-" if is_sparse else "-", ms=4, color=f"C{index}")
+    if len(keys) > 1 or title.endswith("source"):
+        axes.legend(axes.lines, [*map(_short, series)], frameon=False, fontsize="small")
     if best is not None:
-        axes.axvline(best, color="gray", linestyle=":", label="best step")
-    if len(series) > 1:
-        axes.legend(frameon=False)
-    axes.set(title=title, xlabel="step")
+        axes.axvline(best, color="gray", linestyle=":")
+    axes.set(title=_short(title), xlabel="step")
     axes.xaxis.get_major_locator().set_params(integer=True)
+    return _svg(axes)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 36 else f"{text[:15]}…{text[-20:]}"
+
+
+def _timeline(path: Path, epochs: int) -> str:
+    if not path.is_file():
+        return "<p>No step has been traced yet.</p>"
+    try:
+        ranks, seconds = middle_step(json.loads(path.read_bytes()), epochs)
+    except (ValueError, LookupError, TypeError):
+        return f"<p>{TRACE} is damaged.</p>"
+    axes = _axes(12, 1.2 + 0.28 * len(ranks))
+    methods = dict.fromkeys(span.method for spans in ranks.values() for span in spans)
+    for index, method in enumerate(methods):
+        for row, spans in enumerate(ranks.values()):
+            bars = [(span.start, span.end - span.start) for span in spans if span.method == method]
+            label = None if row else method
+            axes.broken_barh(bars, (row - 0.35, 0.7), color=f"C{index}", lw=0, label=label)
+    idle = (max(1 - busy_seconds(spans) / seconds, 0) for spans in ranks.values())
+    axes.set_yticks(range(len(ranks)), [f"{n}, idle {x:.0%}" for n, x in zip(ranks, idle)])
+    axes.set(xlabel="seconds", xlim=(0, seconds), ylim=(len(ranks) - 0.5, -0.5))
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return _svg(axes)
 
 
@@ -126,7 +182,7 @@ def _phases(log: Log) -> str:
         places = [n + 0.8 * ((index + 0.5) / len(ranks) - 0.5) for n in range(len(seconds))]
         heights = [each.get(rank, 0) for each in seconds.values()]
         axes.bar(places, heights, 0.8 / len(ranks), label=f"rank {rank}")
-    axes.set_xticks(range(len(seconds)), seconds, parse_math=False)
+    axes.set_xticks(range(len(seconds)), seconds)
     axes.set_ylabel("mean seconds a step")
     if len(ranks) <= 8:
         axes.legend(frameon=False)
@@ -142,10 +198,8 @@ def _axes(width: float, height: float) -> Any:
 
 def _svg(axes: Any) -> str:
     text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        axes.figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        )
+    metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    axes.figure.savefig(text, format="svg", metadata=metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 

@@ -8,17 +8,17 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dataproto import DataProtoError
+from dataproto import DataProto, DataProtoError
 from trainers.config import Config
 
 VERSION = 2
-METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+METRICS, SAMPLES, TRACE = "metrics.jsonl", "samples.jsonl", "trace.json"
 _STATE_KEYS = {
     "step",
     "logged_step",
@@ -28,7 +28,7 @@ _STATE_KEYS = {
     "tracker",
 }  # in any version
 # What a run that fails before its first step may leave, beside empty logs.
-_BEFORE_A_STEP = ("run.json", ".run.json.*.partial", ".*.jsonl.*.partial")
+_BEFORE_A_STEP = ("run.json", ".*.json.*.partial", ".*.jsonl.*.partial")
 _DASHBOARDS = ("tensorboard", "wandb", "wandb.json")
 
 Files = dict[str, np.ndarray]  # as a role saves and loads them: each file's bytes, by its path
@@ -123,6 +123,10 @@ class RunFolder:
         with _replacing(self.path / name) as scratch:
             _write_versioned(scratch, content)
 
+    def replacing(self, name: str) -> AbstractContextManager[Path]:
+        """A path to write to, which becomes the file `name` if the block ends well."""
+        return _replacing(self.path / name)
+
     # Checkpoints
 
     def checkpoint(self, step: int) -> Path:
@@ -144,7 +148,17 @@ class RunFolder:
         paths = (path for path in folder.rglob("*") if path.is_file())
         return {str(path.relative_to(folder)): np.fromfile(path, np.uint8) for path in paths}
 
-    def save(self, state: dict[str, Any], roles: Mapping[str, Callable[[], Files]]) -> None:
+    def units(self, state: dict[str, Any]) -> dict[int, DataProto]:
+        """The rollouts that had been started, but not trained on, at a checkpoint."""
+        folder, numbers = self.checkpoint(state["step"]), state.get("stream", {}).get("pending", ())
+        return {number: DataProto.load_from_disk(folder / _unit_file(number)) for number in numbers}
+
+    def save(
+        self,
+        state: dict[str, Any],
+        roles: Mapping[str, Callable[[], Files]],
+        units: Mapping[int, DataProto],
+    ) -> None:
         """Add a checkpoint, then drop the earlier ones but the best step's."""
         target = self.checkpoint(state["step"])
         target.parent.mkdir(exist_ok=True)
@@ -152,13 +166,16 @@ class RunFolder:
             with _replacing(target) as scratch:
                 for role, files in roles.items():
                     write_files(scratch / role, files())
+                for number, unit in units.items():
+                    (scratch / _unit_file(number)).parent.mkdir(exist_ok=True)
+                    unit.save_to_disk(scratch / _unit_file(number))
                 state = {**state, "files": _checksums(scratch)}
                 _write_versioned(scratch / "state.json", {**state, "checksum": _checksum(state)})
         except TimeoutError:  # a worker's, though Python counts it as an OSError
             raise
         except OSError as error:
             raise DataProtoError(
-                f"Cannot write {target}: {error.strerror}. Earlier checkpoints are whole; "
+                f"Cannot write {target}: {error.strerror or error}. Earlier checkpoints are whole; "
                 "make room, and run again with --resume."
             ) from error
         for step in set(self._saved_steps()) - {state["step"], state["best_step"]}:
@@ -198,6 +215,10 @@ def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.data)
+
+
+def _unit_file(number: int) -> str:
+    return f"units/{number}.safetensors"
 
 
 @contextmanager

@@ -14,13 +14,14 @@ from trainers.text import read_text
 
 _MAY_BE_ZERO = {
     *("seed", "kl_coef", "entropy_coef", "gamma", "lam", "gpus", "max_restarts", "patience"),
-    "validate_every",
+    *("validate_every", "ahead", "max_staleness", "reward_retries"),
 }
 _LARGEST = {int: 2**63 - 1, float: 1e30}  # what a tensor holds
 _AT_MOST = {
     **dict.fromkeys(["gamma", "lam", "gpus"], 1),
     **dict.fromkeys(["batch_size", "response_tokens"], 2**20),
     "workers": 2**12,
+    "ahead": 64,
 }
 
 
@@ -64,6 +65,14 @@ def make_config(given: dict[str, Any], resumed: dict[str, Any] | None = None) ->
             f"GRPO needs a group_size of 2 or more that divides batch_size; they are "
             f"{config.group_size} and {config.batch_size}."
         )
+    if config.filter_groups and config.algorithm != "grpo":
+        raise DataProtoError("filter_groups compares a prompt's responses. Set algorithm = grpo.")
+    if config.max_staleness is not None and config.max_staleness < config.ahead:
+        raise DataProtoError(
+            f"max_staleness must be at least ahead, {config.ahead}, not {config.max_staleness}."
+        )
+    if config.max_staleness and not config.ahead:
+        raise DataProtoError("With ahead = 0 nothing is stale. Raise it, or drop max_staleness.")
     return config
 
 
@@ -77,10 +86,14 @@ def _checked(name: str, value: Any) -> Any:
         raise DataProtoError(f"There is no setting {name!r}. {hint}")
     if name == "prompt_key" and value is not None:
         return [_of_type(name, key, (str,)) for key in (value if type(value) is list else [value])]
-    value = _of_type(name, value, typing.get_args(types[name]) or (types[name],))
+    allowed = (str,) if name in CHOICES else typing.get_args(types[name]) or (types[name],)
+    value = _of_type(name, value, allowed)
     if name in CHOICES and (value := value.lower()) not in CHOICES[name]:
         raise DataProtoError(f"{name} must be {' or '.join(CHOICES[name])}, not {value!r}.")
-    if type(value) in _LARGEST:
+    if name == "reward_fallback":
+        if not abs(value or 0) <= _LARGEST[float]:
+            raise DataProtoError(f"{name} must be a score within 1e30 of 0, not {value!r}.")
+    elif type(value) in _LARGEST:
         if not (value > 0 or (value == 0 and name in _MAY_BE_ZERO)):
             least = "0 or more" if name in _MAY_BE_ZERO else "more than 0"
             raise DataProtoError(f"{name} must be {least}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""What is learned: the prompts in each step's batch, the held-out ones, and the reward."""
+"""What is learned: the prompts in each unit of the stream, the held-out ones, and the reward."""
 
 import functools
 import hashlib
@@ -18,11 +18,12 @@ from trainers.reward_file import RewardFile
 from workers import Reward
 
 _HELD_OUT_ONE_IN, _MIN_TO_HOLD_OUT, _MAX_HELD_OUT = 10, 20, 128
+_MAX_SOURCES = 1000  # the labels that a metric may have
 _SHUFFLE, _SAMPLE, _HOLD_OUT = range(3)  # independent streams of one seed
 
 
 class Task:
-    """A step's batch depends on the seed and the step alone, so resuming needs no other state."""
+    """A unit depends on the seed and its number alone, so resuming needs no other state."""
 
     def __init__(self, config: Config, say: Callable[[str], None]) -> None:
         self._config = config
@@ -42,6 +43,11 @@ class Task:
             }
             self.held_out = [example for example in self.training if example.text in chosen]
             self.training = [example for example in self.training if example.text not in chosen]
+        sources = {str(each.row.get("data_source")) for each in (*self.training, *self.held_out)}
+        self.reward_by = "data_source" if len(sources) <= _MAX_SOURCES else None
+        if not self.reward_by:
+            say(f"There are over {_MAX_SOURCES} data sources, so the reward is not logged by them.")
+        self._order = functools.lru_cache(maxsize=2)(self._shuffled)
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -53,21 +59,22 @@ class Task:
             "reward": getattr(self.reward, "fingerprint", "built in"),
         }
 
-    def batch(self, step: int) -> DataProto:
+    def unit(self, number: int) -> DataProto:
         """The next prompts of an endless run of shuffled passes, each repeated for GRPO."""
-        repeats = self._config.group_size if self._config.algorithm == "grpo" else 1
-        count = self._config.batch_size // repeats
-        places = [divmod(i, len(self.training)) for i in range((step - 1) * count, step * count)]
-        passes = {number for number, _ in places}
-        order = {n: self._random(_SHUFFLE, n).permutation(len(self.training)) for n in passes}
-        examples = [self.training[order[n][place]] for n, place in places for _ in range(repeats)]
-        batch = self._batch_of(examples, self._random(_SAMPLE, step))
-        batch.batch["group"] = torch.arange(len(examples)) // repeats
+        count, repeats = self._config.prompts_per_unit, self._config.responses_per_prompt
+        groups = torch.arange(number * count, (number + 1) * count).repeat_interleave(repeats)
+        places = (divmod(group, len(self.training)) for group in groups.tolist())
+        examples = [self.training[self._order(epoch)[place]] for epoch, place in places]
+        batch = self._batch_of(examples, self._random(_SAMPLE, number + 1))
+        batch.batch["group"] = groups
         return batch
 
     def validation_batch(self) -> DataProto:
         """Always with the same noise, so that two steps differ only by their weights."""
         return self._batch_of(self.held_out, self._random(_SAMPLE, 0))
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        return self._random(_SHUFFLE, epoch).permutation(len(self.training))
 
     def _random(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self._config.seed, *stream])

@@ -26,7 +26,7 @@ def log_of(out):
 
 
 def without_times(out):
-    timed = ("time/", "lag/", "rank_time/", "tokens/per_second")
+    timed = ("time/", "lag/", "rank_time/", "tokens/per_second", "stream/wait")
     return [{k: v for k, v in row.items() if not k.startswith(timed)} for row in log_of(out)]
 
 

@@ -1,0 +1,60 @@
+"""The stream of scored responses that a run learns from, and its part of a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from controller import DataProtoFuture, Stream
+from dataproto import DataProto, DataProtoError
+from trainers.advantages import are_equal
+from trainers.config import Config
+from trainers.task import Task
+
+_HOPELESS_BATCHES = 20  # this many batches' worth of rejections in a row end the run
+
+
+class Rollouts(Stream):
+    def __init__(
+        self, config: Config, task: Task, rollout: Callable[[DataProto], DataProtoFuture]
+    ) -> None:
+        super().__init__(
+            task.unit,
+            rollout,
+            batch_size=config.prompts_per_step // config.prompts_per_unit,
+            ahead=config.ahead,
+            max_staleness=config.max_staleness,
+            keep=_SignalFilter(config) if config.filter_groups else None,
+            pad_values={"prompt_ids": 0, "prompt_mask": False},
+        )
+
+    def save(self) -> tuple[dict[str, Any], dict[int, DataProto]]:
+        """Wait for the units under way. Returns the state as JSON data, and their results."""
+        state = self.state_dict(wait=True)
+        # A failed unit could only be made again with later weights, so there is no exact state.
+        while state["failed"]:
+            next(self)  # The one that needs the unit raises its failure.
+        results = state.pop("results")
+        return state, results
+
+    def load(self, checkpoint: dict[str, Any], results: Mapping[int, DataProto]) -> None:
+        # Version 1 has no stream. Each of its steps was one unit, and none was left under way.
+        counts = dict.fromkeys(["batches", "started", "delivered"], checkpoint["step"])
+        state = checkpoint.get("stream", self.state_dict() | counts)
+        self.load_state_dict(state | {"results": results})
+
+
+class _SignalFilter:
+    """Keeps a group whose rewards differ, since any other has no advantages."""
+
+    def __init__(self, config: Config) -> None:
+        self._limit, self._in_a_row = _HOPELESS_BATCHES * config.prompts_per_step, 0
+
+    def __call__(self, group: DataProtoFuture) -> bool:
+        is_flat = are_equal(group.select(["scores"], []).get().batch["scores"])
+        self._in_a_row = self._in_a_row + 1 if is_flat else 0
+        if self._in_a_row >= self._limit:
+            raise DataProtoError(
+                f"filter_groups has rejected {self._limit} groups in a row, since each one's "
+                "rewards were all equal. The task is either learned or too hard: stop here, or "
+                "start a run with other prompts or a larger group_size."
+            )
+        return not is_flat

@@ -1,0 +1,58 @@
+"""How responses reach the reward's workers, and what becomes of one that cannot be scored."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from controller import DataProtoFuture, Dispatch, WorkerError, WorkerGroup
+from dataproto import DataProto, DataProtoError
+from trainers.config import Config
+from workers import AsyncReward, Reward
+
+_PIECES_A_WORKER = 4
+
+
+class Scoring:
+    """A piece costs about a millisecond, so a row is a piece only if it may have to fail alone."""
+
+    def __init__(self, config: Config, function: Callable[..., Any], by: str | None) -> None:
+        self._config, self._reward = config, Reward(function, by)
+        self._is_async = inspect.iscoroutinefunction(inspect.unwrap(function))
+        self._rows_fail_alone = bool(
+            config.reward_timeout or config.reward_retries or config.reward_fallback is not None
+        )
+        self.role = AsyncReward if self._is_async and self._rows_fail_alone else Reward
+
+    def submit(self, group: WorkerGroup, responses: DataProtoFuture, rows: int) -> DataProtoFuture:
+        """Score `responses`, of which there are `rows`."""
+        config = self._config
+        if self._rows_fail_alone:
+            queue = Dispatch.queue(
+                slots=config.batch_size if self._is_async else 1,
+                retries=config.reward_retries,
+                timeout=config.reward_timeout,
+                fallback=self._give_up,
+            )
+        elif self._is_async:  # A worker awaits all the rows of a piece at once.
+            queue = Dispatch.queue(math.ceil(rows / config.workers))
+        else:
+            queue = Dispatch.queue(math.ceil(config.batch_size / config.workers / _PIECES_A_WORKER))
+        return group.score.options(dispatch_mode=queue).submit(responses)
+
+    def _give_up(self, piece: DataProto, error: WorkerError) -> DataProto:
+        config, row = self._config, piece[0].non_tensor_batch
+        if isinstance(error.__cause__, DataProtoError):  # It names the row already.
+            reason = str(error.__cause__)
+        else:
+            what = "timed out" if isinstance(error, TimeoutError) else "lost its process"
+            reason = (
+                f"The reward function {what}, for the prompt {row['prompt'][:80]!r} and the "
+                f"response {row['response'][:80]!r}."
+            )
+        if config.reward_fallback is None:
+            raise DataProtoError(
+                f"{reason} It had {config.reward_retries} retries. To give such a response a "
+                "score and go on, set reward_fallback."
+            )
+        return self._reward.fall_back(piece, config.reward_fallback, reason)
