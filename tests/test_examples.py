@@ -1,0 +1,52 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from dataproto import reduce_metrics
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_async_example_learns_within_its_staleness_bound():
+    log = list(runpy.run_path(str(EXAMPLES / "async_grpo.py"))["train"]("local"))
+    # The example draws unseeded numbers, so each margin is many standard deviations.
+    assert log[0]["reward"] < 0.55 < 0.7 < max(row["reward"] for row in log)
+    assert max(row["max_staleness"] for row in log) in (1, 2)
+    assert sum(row["stream/rejected"] for row in log) > 0
+    assert sum(row.get("queue/retries", 0) for row in log) > 0
+
+
+def check_fsdp_against_one_process(workers, use_gpus):
+    example = runpy.run_path(str(EXAMPLES / "fsdp.py"))
+    model = example["make_model"]()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    with example["start"](workers, use_gpus) as group:
+        # One micro-batch, several, about one a row, and a rank with no rows.
+        for rows, max_tokens in [(13, 1000), (13, 30), (7, 12), (1, 12)]:
+            data = example["make_batch"](rows)
+            mask = data.batch["response_mask"]
+            logits = model(data.batch["input_ids"])[mask]
+            loss = torch.nn.functional.cross_entropy(logits, data.batch["labels"][mask])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+            found = reduce_metrics(group.update(data, max_tokens).metrics)
+            wanted = [parameter.grad for parameter in model.parameters()]
+            joined = [torch.cat(shards) for shards in zip(*group.gradients())]
+            torch.testing.assert_close(joined, wanted, rtol=1e-4, atol=1e-6)
+            norm = torch.cat([gradient.flatten() for gradient in wanted]).norm()
+            assert found == pytest.approx({"loss": loss.item(), "grad_norm": norm.item()}, rel=1e-4)
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_fsdp_on_ray_has_the_gradients_of_one_process(workers):
+    check_fsdp_against_one_process(workers, use_gpus=False)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_fsdp_on_gpus_has_the_gradients_of_one_process():
+    check_fsdp_against_one_process(min(torch.cuda.device_count(), 2), use_gpus=True)
