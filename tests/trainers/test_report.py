@@ -18,7 +18,9 @@ def page(tmp_path_factory):
     with (out / "samples.jsonl").open("a") as file:
         print(json.dumps({"step": 5, "prompt": "p", "response": ATTACK, "reward": 0.0}), file=file)
     with (out / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 5, "reward/mean": "NaN"}\n{"step": 6, "rew')
+        odd = {"reward/mean/by/_$a^$<img>": 1, "val/reward/mean/by/held": 1, "reward/<img>": 1}
+        print(json.dumps({"step": 5, "reward/mean": "NaN", **odd}), file=file)
+        file.write('{"step": 6, "rew')
     assert main(["report", str(out)]) == 0
     return out / "report.html"
 
@@ -28,6 +30,10 @@ def test_the_page_has_every_chart(page):
     for title in ("Reward", "KL to the", "Policy loss", "Value loss", "Throughput", "rank 1"):
         assert f">{title}" in text
     assert "best step<b>3</b>" in text
+    for title in ("Response tokens", "Staleness", "Rejected groups", "The learner", "reward/exact"):
+        assert f">{title}" in text
+    for label in ("_$a^$&lt;img&gt;<", "held<", "Actor 0, idle", "Reward 1, idle", "update<"):
+        assert f">{label}" in text
 
 
 @pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromium and chromedriver")

@@ -44,6 +44,7 @@ def test_the_log_counts_tokens_and_every_held_out_row(unbroken):
         8: 700,
     }
     assert {"tokens/per_second", "time/generate", "lag/reward", "actor/kl"} <= log[0].keys()
+    assert log[0]["response/length"] == log[0]["response/tokens/p99"] == 3
 
 
 def test_the_best_and_the_last_checkpoints_are_kept(unbroken):
@@ -230,6 +231,11 @@ def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path
         ([], {"reward": "a\0.py:f"}, "zero byte"),
         (["--reward", "~nobody-at-all/r.py:f"], {}, "No such file"),
         (["--workers", "0"], {}, "workers must be more than 0"),
+        (["--ahead", "-1"], {}, "ahead must be 0 or more"),
+        (["--ahead", "2"], {"max_staleness": 1}, "max_staleness must be at least ahead"),
+        ([], {"max_staleness": 1}, "With ahead = 0 nothing is stale"),
+        (["--filter-groups"], {}, "Set algorithm = grpo"),
+        (["--reward-fallback", "nan"], {}, "reward_fallback must be a score"),
         (["--resume"], {}, "holds no run"),
         ([], {"batchsize": 4}, "Did you mean 'batch_size'?"),
         ([], {"lr": "fast"}, "lr must be of type float"),

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.trainers.runs import COMMAND, gain, log_of, without_times, write_config
+from tests.trainers.runs import COMMAND, gain, log_of, train, without_times, write_config
 
 pytestmark = pytest.mark.usefixtures("no_shared_ray")
 
@@ -73,6 +73,31 @@ def test_a_killed_worker_changes_nothing_and_ctrl_c_leaves_no_process(tmp_path, 
     alive = psutil.wait_procs(children, timeout=15)[1]
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     assert without_times(out)[:30] == without_times(traced_run)
+
+
+FAULTY = """
+import time
+def f(prompt, response, row):
+    if prompt == "hang":
+        time.sleep(1000)
+    return int(response) / 1000
+"""
+
+
+def test_generating_ahead_with_a_reward_that_hangs_is_as_on_the_local_backend(tmp_path):
+    """Neither the worker that gets a piece nor its replacement changes a number."""
+    (tmp_path / "p.txt").write_text("\n".join(["hang", *map(str, range(15))]))
+    (tmp_path / "hangs.py").write_text(FAULTY)
+    (tmp_path / "raises.py").write_text(FAULTY.replace("time.sleep(1000)", "raise OSError"))
+    settings = {"ahead": 1, "batch_size": 4, "algorithm": "grpo", "group_size": 2}
+    settings |= {"steps": 7, "prompts": str(tmp_path / "p.txt"), "reward_fallback": -1}
+    config = write_config(tmp_path / "c.toml", reward_timeout=3, **settings)
+    assert start(tmp_path / "ray", "--config", config, "--reward", "hangs.py:f").wait() == 0
+    assert train(tmp_path / "local", "--reward", tmp_path / "raises.py:f", **settings) == 0
+    on_ray, local = log_of(tmp_path / "ray"), log_of(tmp_path / "local")
+    assert sum(row.get("queue/fallbacks", 0) for row in on_ray) == 2
+    for key in ("reward/mean", "response/entropy", "staleness/max"):
+        assert [row[key] for row in on_ray] == pytest.approx([row[key] for row in local], 1e-3)
 
 
 def can_make_namespaces():

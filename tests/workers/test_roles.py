@@ -10,6 +10,7 @@ import workers
 from controller import Dispatch, WorkerError, WorkerGroup, register
 from dataproto import DataProto, DataProtoError, reduce_metrics
 from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings, process_group
+from workers.learner import Learner
 
 ARGS = ModelSpec(seed=1), UpdateSettings(kl_coef=0.1, entropy_coef=0.01, clip=0.2), 2
 
@@ -87,6 +88,24 @@ def test_one_rank_and_three_with_uneven_shards_learn_the_same():
         assert texts[0] == texts[1]
         three.finish()
         assert three.has_store() == [False] * 3
+
+
+def test_prompts_that_a_join_has_padded_on_the_right_score_the_same():
+    actor, data, wider = Actor(*ARGS), rollout(5), rollout(5)
+    for key in ("prompt_ids", "prompt_mask"):
+        wider.batch[key] = torch.nn.functional.pad(wider.batch[key], (0, 3))
+    found, wanted = (actor.log_probs(each).batch["old_log_probs"] for each in (wider, data))
+    assert torch.allclose(found, wanted, atol=1e-5)
+
+
+def test_an_update_takes_the_token_count_from_the_driver(monkeypatch):
+    data, counts = rollout(7), []
+    monkeypatch.setattr(Learner, "step", lambda self, parts, loss, tokens, _: counts.append(tokens))
+    monkeypatch.setattr(process_group, "join", lambda device: None)  # A collective would raise.
+    for role in (Actor, Critic):
+        with WorkerGroup(role, 2, args=ARGS, backend="local") as group:
+            group.update(data)
+    assert counts == [data.batch["response_mask"].sum()] * 4
 
 
 def test_a_second_rank_on_a_gpu_is_refused(tmp_path):

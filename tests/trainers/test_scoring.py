@@ -1,0 +1,66 @@
+"""Rewards that fail, and rewards by source."""
+
+import json
+
+import pytest
+
+from tests.trainers.runs import log_of, train
+
+FAILS = """
+tries = []
+{prefix}def f(prompt, response, row):
+    tries.append(prompt)
+    if prompt == "never" or (prompt == "second" and tries.count(prompt) == 1):
+        raise OSError("no sandbox")
+    return {{"score": 1, "checked": 1}}
+"""
+
+
+def run(folder, reward, rows, *options, **settings):
+    (folder / "r.py").write_text(reward)
+    (folder / "p.json").write_text(json.dumps(rows))
+    files = "--prompts", folder / "p.json", "--reward", folder / "r.py:f"
+    settings = {"steps": 1, "batch_size": len(rows), "workers": 1} | settings
+    return train(folder / "run", *files, *options, **settings)
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+def test_a_failing_row_is_retried_alone_and_then_gets_the_fallback(tmp_path, prefix):
+    rows = ["a", "never", "second", "b"]
+    assert (
+        run(tmp_path, FAILS.format(prefix=prefix), rows, reward_retries=2, reward_fallback=-1) == 0
+    )
+    [logged] = log_of(tmp_path / "run")
+    assert (logged["queue/retries"], logged["queue/fallbacks"]) == (3, 1)
+    assert (logged["reward/mean"], logged["reward/min"], logged["reward/checked"]) == (0.5, -1, 1)
+    samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
+    [failed] = [sample for sample in samples if "reward/failure" in sample]
+    assert failed["prompt"] == "never" and "OSError: no sandbox" in failed["reward/failure"]
+
+
+def test_without_a_fallback_the_row_stops_the_run_and_is_named(tmp_path, capsys):
+    assert run(tmp_path, FAILS.format(prefix=""), ["a", "never"], reward_retries=1) == 1
+    said = capsys.readouterr().err.splitlines()[-1]
+    assert "for the prompt 'never'" in said and "set reward_fallback" in said
+    assert train(tmp_path / "run", "--resume", reward_fallback=0) == 0
+    assert log_of(tmp_path / "run")[0]["reward/mean"] == 0.5
+
+
+def test_the_reward_is_logged_by_source_in_training_and_validation(tmp_path):
+    sources = ["max-flow", "max-flow", "max-flow", 7, None]
+    rows = [{"prompt": str(n), "data_source": source} for n, source in enumerate(sources)]
+    reward, options = (
+        "def f(p, r, row): return int(p)",
+        ("--validation-prompts", tmp_path / "p.json"),
+    )
+    assert run(tmp_path, reward, rows, *options, workers=2) == 0
+    wanted = {"reward/mean": 2, "reward/mean/by/max-flow": 1, "reward/mean/by/7": 3}
+    found = {k: v for k, v in log_of(tmp_path / "run")[0].items() if "reward/mean" in k}
+    assert found == pytest.approx(wanted | {f"val/{key}": value for key, value in wanted.items()})
+
+
+def test_too_many_sources_get_a_notice_and_still_train(tmp_path, capsys):
+    rows = [{"prompt": "1", "data_source": n} for n in range(1001)]
+    assert run(tmp_path, "def f(p, r, row): return 1", rows, batch_size=4) == 0
+    assert "over 1000 data sources" in capsys.readouterr().err
+    assert not [key for key in log_of(tmp_path / "run")[0] if "/by/" in key]
