@@ -55,7 +55,7 @@ class Session:
         self._declared = [o for role in roles.values() for o in registered(role.cls).values()]
         summed_keys.update(key for options in self._declared for key in options.summed_keys())
         self._signatures: dict[tuple[str, str], inspect.Signature | None] = {}
-        self._replays: list[Call] = []
+        self._replays: list[Call] = []  # what a restart that failed has yet to repeat
         self._start()
 
     def endpoint(self, group: Any, role: str, name: str, options: Options) -> Endpoint:
@@ -70,11 +70,15 @@ class Session:
 
     def restart(self) -> None:
         self._stop("was restarted")
-        if replays := self.scheduler.schedule.replays:  # None are left after a failed start.
-            self._replays = [state.call for state in replays if state.terms.role is not None]
+        made = (state.call for state in self.scheduler.schedule.replacement.replays)
+        newer = [call for call in made if call.terms.role is not None and call not in self._replays]
+        outdated = {call.terms.key for call in newer}
+        self._replays = [call for call in self._replays if call.terms.key not in outdated] + newer
         self._start()
-        for call in [call.again(self.scheduler) for call in self._replays]:
+        self._replays = [call.again(self.scheduler) for call in self._replays]
+        for call in self._replays:
             result_of(call)
+        self._replays = []
 
     def close(self) -> None:
         self._stop("is closed")
@@ -114,7 +118,8 @@ class Session:
         built = result_of(submit(endpoint, [arguments], {})).fetch()
         self._meshes: dict[str, list[Meshes]] = {r: [each[r] for each in built] for r in self.roles}
         policies = [mode_of(options).queue_policy() for options in self._declared]
-        self.scheduler.schedule.replaces_workers = any(p and p.outlives_a_worker for p in policies)
+        is_wanted = any(policy and policy.outlives_a_worker for policy in policies)
+        self.scheduler.schedule.replacement.is_wanted = is_wanted
 
     def _stop(self, reason: str) -> None:
         self._finalizer.detach()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -78,9 +79,14 @@ def wait_for(each: Collection[Collection[Watchable]], count: int, timeout: float
 
     stops = [when_done(calls, one_more) for calls in each]
     try:
-        enough.get(timeout=None if timeout is None else max(timeout, 0))
+        enough.get(timeout=as_timeout(timeout))
     except queue.Empty:
         pass
     finally:
         for stop in stops:
             stop()
+
+
+def as_timeout(seconds: float | None) -> float | None:
+    """What a lock or a queue accepts, which is neither a negative time nor a huge one."""
+    return None if seconds is None or seconds >= threading.TIMEOUT_MAX / 2 else max(seconds, 0)

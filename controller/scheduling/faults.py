@@ -47,6 +47,14 @@ def timed_out(method: str, ranks: Sequence[int], seconds: float, advice: str) ->
     return WorkerTimeoutError(message, ranks, method)
 
 
+def held_up(straggler: Attempt, method: str, seconds: float) -> WorkerTimeoutError:
+    advice = (
+        f"That call has failed, so they may be waiting in a collective, and {method} cannot run. "
+        "restart() frees them."
+    )
+    return timed_out(straggler.state.terms.method, sorted(straggler.waiting), seconds, advice)
+
+
 def after(fault: WorkerError, method: str) -> WorkerError:
     """What any call raises once `fault` has broken the group."""
     message = f"Cannot run {method} until restart(), after an earlier failure: {fault}"

@@ -71,6 +71,8 @@ class Line:
 
     def next_queued(self) -> list[CallState]:
         """Of the queue calls that may give out a piece, the first of each sort, in order."""
+        if not self._queued:
+            return []
         barrier = _order(self._ordinary[0]) if self._ordinary else (math.inf,)
         firsts = [calls[0] for calls in self._ready.values() if calls]
         return sorted([state for state in firsts if _order(state) < barrier], key=_order)
@@ -87,7 +89,7 @@ class Line:
             case Stage.PLANNING:
                 return [own, self._planning]
             case Stage.READY if terms.queue is not None:
-                sort = terms.role, terms.method, terms.queue.slots, terms.queue.mesh
+                sort = terms.key, terms.queue.slots, terms.queue.mesh
                 return [own, self._ready.setdefault(sort, [])]
         return [own]
 

@@ -1,4 +1,4 @@
-"""What the schedule knows of calls and workers.
+"""What the schedule knows of calls.
 
 A call is made of *tasks*. An ordinary call has one task a replica, and sends them all at once. A
 queue call's tasks are its *pieces*, each of which goes to whichever replica is free. One sending,
@@ -7,8 +7,9 @@ of an ordinary call or of a piece, is an *attempt*.
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+import math
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ class Terms(NamedTuple):
     replay: bool = False
     queue: QueuePolicy | None = None
 
+    @property
+    def key(self) -> tuple[str | None, str]:
+        """What the calls of one method share."""
+        return self.role, self.method
+
 
 class Work(NamedTuple):
     """What is known of a call once it is planned."""
@@ -70,8 +76,9 @@ class CallState:
     terms: Terms
     stage: Stage = Stage.AWAITING_INPUTS
     replicas: Sequence[Replica] = ()
-    unsent: deque[int] = field(default_factory=deque)  # pieces
+    unsent: deque[Piece] = field(default_factory=deque)
     unfinished: int = 0  # pieces
+    number: int = -1  # of an ordinary call's attempt
 
     def tasks_by_rank(self) -> dict[int, int]:
         tasks = {rank: n for n, replica in enumerate(self.replicas) for rank in replica.ranks}
@@ -82,6 +89,7 @@ class CallState:
 class Piece:
     state: CallState
     task: int
+    policy: QueuePolicy
     failures: int = 0
     runs_alone: bool = False  # after a death, so that another tells which piece is to blame
     failed_on: int | None = None
@@ -99,45 +107,13 @@ class Attempt:
     failures: dict[int, Failure] = field(default_factory=dict)
     answer: Any = None  # a piece's, until its whole replica has succeeded
     is_given_up: bool = False
-    deadline: float | None = None
+    due: float = math.inf  # when its own time is up
+    deadline: float | None = None  # when the schedule next looks at it
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.piece is None and not self.is_replay
 
     @property
     def may_hold_a_collective(self) -> bool:
         return not self.is_replay and (self.piece is None or len(self.tasks) > 1)
-
-
-@dataclass(eq=False)
-class WorkerState:
-    life: int = 0  # how many times it has been replaced
-    running: dict[Attempt, None] = field(default_factory=dict)  # in the order sent
-    blocking: int = 0  # how many of those leave room for no piece
-    async_pieces: Counter[Hashable] = field(default_factory=Counter)  # by method
-    last_piece: int = -1  # the number of the last attempt of a piece
-    settled: int = -1  # see `Envelope`
-    in_process_group: bool = False
-    # While it is being replaced:
-    replays: deque[CallState] | None = None  # what it has yet to repeat
-    backlog: list[Attempt] = field(default_factory=list)  # the calls that wait for it
-    losses: int = 0  # deaths in a row that no piece was to blame for
-
-    def begin(self, attempt: Attempt) -> None:
-        self.running[attempt] = None
-        self._count(attempt, 1)
-
-    def end(self, attempt: Attempt) -> None:
-        del self.running[attempt]
-        self._count(attempt, -1)
-
-    def has_room(self, terms: Terms, runs_alone: bool) -> bool:
-        """Whether a piece of such a call would start at once."""
-        if self.replays is not None or self.blocking or (runs_alone and self.running):
-            return False
-        slots = terms.queue.slots if terms.queue else 1
-        return self.async_pieces[terms.role, terms.method] < slots
-
-    def _count(self, attempt: Attempt, change: int) -> None:
-        terms, piece = attempt.state.terms, attempt.piece
-        if not terms.is_async or (piece is not None and piece.runs_alone):
-            self.blocking += change
-        elif piece is not None:
-            self.async_pieces[terms.role, terms.method] += change

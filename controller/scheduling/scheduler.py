@@ -14,14 +14,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from controller import tracing
 from controller.backends.protocol import Backend
 from controller.errors import WorkerError
+from controller.scheduling.effects import Address
 from controller.scheduling.faults import Fault
 from controller.scheduling.records import Terms, Work
-from controller.scheduling.schedule import Address, Schedule
+from controller.scheduling.schedule import Schedule
 from controller.scheduling.threads import FALLBACKS, PLANNERS
 from controller.transport.messages import Envelope, Failure, Reply
 from controller.transport.outbox import Message
 from controller.transport.packet import Packed, unpack
 from controller.transport.store import Handle, StoredObject
+from controller.waiting import as_timeout
 
 T = TypeVar("T")
 
@@ -105,9 +107,9 @@ class Scheduler:
 
     def _step(self) -> None:
         schedule = self.schedule
-        deadline = schedule.next_deadline() if self.backend.has_timeouts else None
+        left = schedule.next_deadline() - time.monotonic()
         try:
-            seconds = None if deadline is None else max(deadline - time.monotonic(), 0)
+            seconds = as_timeout(left) if self.backend.has_timeouts else None
             event, *args = self._events.get(timeout=seconds)
         except queue.Empty:  # Only now, so that a reply that came in time is never called late.
             event, args = schedule.expire, []

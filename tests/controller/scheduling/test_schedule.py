@@ -1,0 +1,131 @@
+"""The schedule's decisions, with no worker, thread or clock."""
+
+import math
+from collections import Counter
+
+import pytest
+
+from controller import WorkerTimeoutError
+from controller.scheduling.records import QueuePolicy, Replica, Terms, Work
+from controller.scheduling.schedule import Schedule
+from tests.controller.scheduling.simulation import DIED, RAISED, World
+
+
+def test_thousands_of_schedules_keep_the_rules():
+    seen = Counter()
+    for seed in range(2000):
+        world = World(seed)
+        try:
+            world.run()
+        except Exception as error:
+            error.add_note(f"in World({seed})")
+            raise
+        seen += world.seen
+    assert len(seen) == 10 and min(seen.values()) > 100, f"too little happened: {seen}"
+
+
+class Script:
+    """Workers whose every answer the test gives."""
+
+    def __init__(self, size=1, timeout=None):
+        self.schedule, self.size = Schedule(size, self, timeout, 600), size
+        self.sent, self.addresses, self.ended, self.made = [], {}, {}, 0
+
+    def submit(self, name, pieces=(), **terms):
+        self.made += 1
+        work = Work([Replica((rank,), rank) for rank in range(self.size)], pieces)
+        method = name.rstrip("0123456789")
+        self.schedule.submit(name, Terms("", method, (self.made, math.inf), **terms), work)
+        self.schedule.advance()
+
+    def answer(self, name, failure=None, task=0):
+        self.schedule.answered(self.addresses[name, task], None, failure, False)
+        self.schedule.advance()
+
+    def wait_until(self, time):
+        while (deadline := self.schedule.next_deadline()) <= time:
+            self.schedule.now = deadline
+            self.schedule.expire()
+            self.schedule.advance()
+
+    def send(self, call, task, address, envelope):
+        self.sent.append(call)
+        self.addresses[call, task] = address
+
+    def replace(self, rank):
+        self.sent.append("replaced")
+
+    def end(self, call, fault):
+        self.ended[call] = fault and fault.error
+
+    def accept(self, *args):
+        pass
+
+    retry = accept
+
+
+GENERATE = {"is_async": True, "queue": QueuePolicy(slots=2, retries=1, timeout=10)}
+
+
+def test_a_piece_that_blocks_the_loop_is_noticed_with_a_plain_call_behind_it():
+    script = Script()
+    script.submit("generate", [0], **GENERATE)
+    script.submit("load", replay=True)
+    script.wait_until(22)
+    assert script.sent == ["generate", "load"]  # It may be `load` that keeps the worker busy.
+    script.wait_until(23)
+    assert script.sent[2:] == ["replaced", "load"]
+
+
+@pytest.mark.parametrize("timeout", [None, 100])
+def test_a_plain_call_beside_an_async_piece_has_the_groups_timeout(timeout):
+    script = Script(timeout=timeout)
+    script.submit("generate", [0], **GENERATE)
+    script.submit("update")
+    script.wait_until(110)
+    assert script.ended == {}
+    script.wait_until(1000)
+    assert isinstance(script.ended.get("update"), WorkerTimeoutError) == (timeout is not None)
+
+
+def test_a_piece_that_must_run_alone_is_not_starved_by_an_async_call():
+    script = Script()
+    script.submit("suspects", [0, 1], **GENERATE)
+    script.submit("load", is_async=True, replay=True)
+    script.submit("later", [0, 1], **GENERATE)
+    script.answer("load", DIED)
+    assert script.sent[script.sent.index("replaced") :] == ["replaced", "load", "suspects"]
+
+
+def test_replays_and_unfinished_calls_keep_one_order():
+    script = Script()
+    script.submit("generate", [0], **GENERATE)
+    for name in "load1", "load2":
+        script.submit(name, is_async=True, replay=True)
+    script.answer("load2")
+    script.answer("load1", DIED)
+    assert script.sent[3:] == ["replaced", "load1", "load2"]
+
+
+def test_a_call_that_failed_is_not_replayed_while_its_other_ranks_finish():
+    script = Script(size=2)
+    script.submit("load1", replay=True)
+    script.answer("load1", task=0)
+    script.answer("load1", task=1)
+    script.submit("load2", replay=True)
+    script.answer("load2", RAISED)
+    script.submit("score", [0], queue=QueuePolicy(retries=1))
+    script.answer("score", DIED)
+    assert script.sent[-2:] == ["replaced", "load1"]
+
+
+def test_a_call_that_kills_every_new_worker_breaks_the_group():
+    script = Script()
+    script.schedule.replacement.is_wanted = True
+    script.submit("load", replay=True)
+    for _ in range(3):
+        script.answer("load", DIED)
+    assert script.sent.count("replaced") == 3 and not script.ended
+    script.dead_ranks = lambda: [0]
+    script.answer("load", DIED)
+    assert "restart() the group" in str(script.ended["load"])
