@@ -12,7 +12,6 @@ from controller.backends.host import Host
 from controller.backends.process_state import ProcessState
 from controller.backends.protocol import OnReply, Placement
 from controller.transport.messages import Cause, Envelope, Failure
-from controller.transport.packet import Packed
 from controller.transport.store import PROCESS_STORE, Handle, Node, Store
 from controller.waiting import Watchable
 from controller.worker import acting_as
@@ -32,6 +31,7 @@ class LocalBackend:
         self._hosts: list[Host] = []
         self._states = [ProcessState() for _ in self.nodes]
         self._sent: deque[tuple[int, Envelope, Sequence[Handle], OnReply]] = deque()
+        self._taking = threading.RLock()
         self._drivers: set[queue.SimpleQueue[Any]] = set()
 
     @property
@@ -55,7 +55,8 @@ class LocalBackend:
             call.watch(news.put)
             while self._sent or not call.is_done:
                 if self._sent:
-                    self._serve_all()
+                    with _alone():
+                        self._serve_next()
                 else:
                     news.get()
         finally:
@@ -74,22 +75,27 @@ class LocalBackend:
         return []
 
     def stop(self, wait: bool = True) -> None:
+        with self._taking:
+            self._sent.clear()
         for host in self._hosts:
             host.close()
 
-    def _serve_all(self) -> None:
-        with _alone():
-            while self._sent:
-                on_reply, body = None, None
-                reply: Packed | Failure = _INTERRUPTED
-                try:
-                    rank, envelope, message, on_reply = self._sent.popleft()
-                    with acting_as(rank, len(self._hosts)), self._states[rank].entered():
-                        served, packed = self._hosts[rank].serve(envelope, message)
-                    body, reply = served and self.store.put(served), self.store.put(packed)
-                finally:
-                    if on_reply is not None:
-                        on_reply(reply, body)
+    def _serve_next(self) -> None:
+        """Wherever an interrupt falls, the message is either still queued or has been answered."""
+        on_reply = None
+        try:
+            with self._taking:
+                if not self._sent:
+                    return
+                rank, envelope, message, on_reply = self._sent[0]
+                self._sent.popleft()
+            with acting_as(rank, len(self._hosts)), self._states[rank].entered():
+                body, reply = self._hosts[rank].serve(envelope, message)
+            on_reply(self.store.put(reply), body and self.store.put(body))
+        except BaseException:
+            if on_reply is not None:
+                on_reply(_INTERRUPTED, None)  # The schedule ignores a second answer.
+            raise
 
 
 _INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
