@@ -152,6 +152,10 @@ class Stream:
                     state["staleness"].append([number, self._batches - unit.started])
                 except Exception:  # The `next()` that needs the unit raises it.
                     state["failed"].append(number)
+            # A `next()` that raised may have left the metrics of rejected units.
+            if state["results"] and self.metrics:
+                first = state["results"][min(state["results"])]
+                first.metrics = first.metrics.copy().merge(self.metrics)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -170,6 +174,9 @@ class Stream:
             }
             to_restart = sorted(set(state["pending"]) - finished.keys())
             saved_with = state["settings"]
+            started, delivered, rejected, _ = counts
+            if started != delivered + rejected + len(finished) + len(to_restart):
+                raise ValueError("its counts do not add up")
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DataProtoError(
                 f"Cannot load this as a Stream's state_dict(): {error!r}."
@@ -243,6 +250,7 @@ class Stream:
         try:
             length_of(unit.future)
         except Exception:
+            unit.future.cancel()  # It may be made of other calls, which nobody will read now.
             del self._under_way[number]
             self._to_restart = sorted([*self._to_restart, number])
             raise
