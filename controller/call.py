@@ -28,7 +28,7 @@ from controller.scheduling.records import Terms, Work
 from controller.scheduling.scheduler import Answer, Scheduler
 from controller.transport.batch import StoredBatch
 from controller.transport.blocks import Block
-from controller.transport.inbox import Inbox
+from controller.transport.inbox import Arrived, Inbox
 from controller.transport.messages import Invocation, Reply
 from controller.transport.outbox import Message, Outbox
 from controller.transport.packet import pickling, unpack
@@ -213,9 +213,14 @@ class Call(Watchable):
         assert fault.piece is not None
         store, error = self.scheduler.backend.store, self._explained(fault)
         inbox = Inbox(store.get(self.messages[fault.piece]), LastGathered())
-        piece = next(filter(transit.is_batch, inbox.arguments().values()))
-        with ahead_of(self.terms.order):
-            result = self._mode.fall_back(piece, error)
+        given = (v.get() if isinstance(v, Arrived) else v for v in inbox.arguments().values())
+        piece = next(filter(transit.is_batch, given))
+
+        def ahead_of_itself() -> Any:
+            with ahead_of(self.terms.order):
+                return self._mode.fall_back(piece, error)
+
+        result = self._context.copy().run(ahead_of_itself)
         if not transit.is_batch(result):
             raise DataProtoError(
                 f"The fallback of {self.terms.method} returned a {type(result).__name__}. "
