@@ -1,6 +1,7 @@
 """`Dispatch.queue`: small pieces, each to whichever worker is free."""
 
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -35,13 +36,15 @@ class Queue(Mode):
     def __post_init__(self) -> None:
         for name, least in (("rows", 1), ("slots", 1), ("retries", 0)):
             whole_number(name, getattr(self, name), least)
-        is_time = isinstance(self.timeout, numbers.Real) and 0 < float(self.timeout) < math.inf
-        if self.timeout is not None and not is_time:
+        if self.timeout is not None and not _is_time(self.timeout):
             raise DataProtoError(f"timeout must be more than 0 seconds, not {self.timeout!r}.")
-        if self.fallback is not None and not callable(self.fallback):
+        if self.fallback is not None and not _is_fallback(self.fallback):
             raise DataProtoError(
-                f"fallback must be a function of (piece, error), not {self.fallback!r}."
+                "fallback must be a function of (piece, error), and not be async; "
+                f"it is {self.fallback!r}."
             )
+        if not isinstance(self.mesh, str | None):
+            raise DataProtoError(f"mesh must be the name of a declared mesh, not {self.mesh!r}.")
 
     def split(self, arguments: Arguments, call: CallView) -> Plan:
         options, batches = call.options, sharded.batches_to_split(arguments, call)
@@ -92,3 +95,19 @@ class Queue(Mode):
             raise DataProtoError(
                 f"slots={self.slots} needs an `async def` method. Others run one at a time."
             )
+
+
+def _is_time(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and 0 < value < math.inf
+
+
+def _is_fallback(function: Any) -> bool:
+    """A mistake here would otherwise show only when a piece fails, perhaps hours into a run."""
+    try:
+        inspect.signature(function).bind("piece", "error")
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return not inspect.iscoroutinefunction(function)
