@@ -17,7 +17,7 @@ from controller.waiting import Watchable
 from controller.worker import acting_as
 
 _one_at_a_time = threading.RLock()  # The random generators are the whole process's.
-_is_inside_a_worker = ContextVar("is_inside_a_worker", default=False)
+_turn = ContextVar("turn", default=_one_at_a_time)
 
 
 class LocalBackend:
@@ -31,7 +31,6 @@ class LocalBackend:
         self._hosts: list[Host] = []
         self._states = [ProcessState() for _ in self.nodes]
         self._sent: deque[tuple[int, Envelope, Sequence[Handle], OnReply]] = deque()
-        self._taking = threading.RLock()
         self._drivers: set[queue.SimpleQueue[Any]] = set()
 
     @property
@@ -54,11 +53,12 @@ class LocalBackend:
             self._drivers.add(news)
             call.watch(news.put)
             while self._sent or not call.is_done:
-                if self._sent:
-                    with _alone():
-                        self._serve_next()
-                else:
+                if not self._sent:
                     news.get()
+                    continue
+                with _alone():
+                    if self._sent:  # Another thread may have had its turn first.
+                        self._serve_next()
         finally:
             self._drivers.discard(news)
 
@@ -75,26 +75,19 @@ class LocalBackend:
         return []
 
     def stop(self, wait: bool = True) -> None:
-        with self._taking:
-            self._sent.clear()
         for host in self._hosts:
             host.close()
 
     def _serve_next(self) -> None:
         """Wherever an interrupt falls, the message is either still queued or has been answered."""
-        on_reply = None
+        rank, envelope, message, on_reply = self._sent[0]
         try:
-            with self._taking:
-                if not self._sent:
-                    return
-                rank, envelope, message, on_reply = self._sent[0]
-                self._sent.popleft()
+            self._sent.popleft()
             with acting_as(rank, len(self._hosts)), self._states[rank].entered():
                 body, reply = self._hosts[rank].serve(envelope, message)
             on_reply(self.store.put(reply), body and self.store.put(body))
         except BaseException:
-            if on_reply is not None:
-                on_reply(_INTERRUPTED, None)  # The schedule ignores a second answer.
+            on_reply(_INTERRUPTED, None)  # The schedule ignores a second answer.
             raise
 
 
@@ -103,13 +96,10 @@ _INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
 
 @contextlib.contextmanager
 def _alone() -> Iterator[None]:
-    """A worker that calls another group lends it its turn, also from its event loop's thread."""
-    if _is_inside_a_worker.get():
-        yield
-        return
-    with _one_at_a_time:
-        token = _is_inside_a_worker.set(True)
+    """A worker lends its turn to the groups that it calls, from any thread, one at a time."""
+    with _turn.get():
+        token = _turn.set(threading.RLock())
         try:
             yield
         finally:
-            _is_inside_a_worker.reset(token)
+            _turn.reset(token)
