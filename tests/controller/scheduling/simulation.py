@@ -88,6 +88,7 @@ class World:
         self.has_async, self.is_robust = rng.random() < 0.5, rng.random() < 0.7
         self.in_process_group = rng.random() < 0.05
         self.trouble = rng.choice([0, 0.03, 0.1, 0.3])
+        self.slowness = rng.choice([0, 0, 0.1])
         self.schedule = Schedule(self.size, self, self.timeout, 600)
         self.processes = [Process() for _ in range(self.size)]
         self.calls, self.later, self.seen = [], [], Counter()
@@ -133,22 +134,36 @@ class World:
             elif not any(each.hangs for each in process.inbox):
                 choices += [(self.finish, rank, each) for each in process.begun]
         if choices:
+            choices += [(self.expire,)] * (self.schedule.next_deadline() <= self.schedule.now)
             action, *args = rng.choice(choices)
-            self.schedule.now += rng.choice([0, 0.001, 0.001, 0.3])
+            self.schedule.now += 15 if rng.random() < self.slowness else rng.choice([0, 0.001, 0.3])
             action(*args)
         elif (
             deadline := self.schedule.next_deadline()
         ) < math.inf and not self.may_hang_for_ever():
             self.schedule.now = max(self.schedule.now, deadline)
-            self.is_expiring = True
-            self.report(self.schedule.expire)
-            self.is_expiring = False
+            self.expire()
         elif hung := [each for p in self.processes for each in p.inbox if each.hangs]:
             assert self.is_over or self.may_hang_for_ever() or self.failing or self.is_untimed()
             hung[0].hangs = False
         else:
             return False
         return True
+
+    def expire(self):
+        self.is_expiring = True
+        is_overdue = any(self.is_overdue(p) for p in self.processes)
+        self.may_break = is_overdue or bool(self.failing and self.timeout)
+        self.report(self.schedule.expire)
+        self.is_expiring = False
+
+    def is_overdue(self, process):
+        for message in process.inbox:
+            terms = message.call.terms
+            own = 600 if message.is_replay else terms.queue and terms.queue.timeout
+            if self.schedule.now - message.sent_at > (own or self.timeout or math.inf) - 1e-6:
+                return True
+        return False
 
     def may_hang_for_ever(self):
         """With no timeout of the group's, a plain method that cannot be rerun may take any time."""
@@ -263,8 +278,7 @@ class World:
         result = event(*args)
         self.schedule.advance()
         if self.schedule.broken_by and not was_over:
-            is_hung = any(each.hangs for process in self.processes for each in process.inbox)
-            assert self.may_break or (self.is_expiring and is_hung), "it broke for no reason"
+            assert self.may_break, "it broke for no reason"
             self.seen["broken"] += 1
         self.may_break = False
         if self.is_over:
@@ -371,9 +385,7 @@ class World:
     def replace(self, rank):
         old = self.processes[rank]
         assert self.is_replaceable(old)
-        assert old.is_dead or self.is_expiring
-        if not old.is_dead:
-            assert self.schedule.now - old.inbox[0].sent_at > 19.999
+        assert (self.is_expiring and self.is_overdue(old)) or (old.is_dead and not self.is_expiring)
         for message in old.pieces:
             message.call.alone.add(message.task)
             message.call.charges[message.task] += len(old.pieces) == 1
