@@ -16,7 +16,9 @@ from controller import (
     register,
 )
 from dataproto import DataProtoError
+from tests.batches import make
 from tests.controller.probe import Probe
+from tests.controller.scheduling.test_scheduler import interrupt_repeatedly
 
 
 class Collective(Probe):
@@ -48,6 +50,19 @@ def check_broken_until_restart(group, error):
         group.everywhere(all_reduce)
     group.restart()
     assert group.everywhere(all_reduce) == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_after_ctrl_c_a_call_has_reached_every_rank_or_none(group):
+    for _ in interrupt_repeatedly(lambda: group.everywhere(all_reduce, 1), 100):
+        assert group.everywhere(all_reduce, 100) == [200, 200]
+
+
+def test_a_worker_in_a_process_group_is_not_replaced(group):
+    method = group.queued.options(retries=2)
+    with pytest.raises(WorkerDiedError, match="restart"):
+        method(lambda worker, data: os.kill(os.getpid(), signal.SIGKILL), make([0]))
+    check_broken_until_restart(group, WorkerDiedError)
 
 
 def test_a_worker_killed_while_its_peer_waits(group):
