@@ -12,13 +12,12 @@ from controller.backends.host import Host
 from controller.backends.process_state import ProcessState
 from controller.backends.protocol import OnReply, Placement
 from controller.transport.messages import Cause, Envelope, Failure
-from controller.transport.packet import Packed
 from controller.transport.store import PROCESS_STORE, Handle, Node, Store
 from controller.waiting import Watchable
 from controller.worker import acting_as
 
 _one_at_a_time = threading.RLock()  # The random generators are the whole process's.
-_is_inside_a_worker = ContextVar("is_inside_a_worker", default=False)
+_turn = ContextVar("turn", default=_one_at_a_time)
 
 
 class LocalBackend:
@@ -54,10 +53,12 @@ class LocalBackend:
             self._drivers.add(news)
             call.watch(news.put)
             while self._sent or not call.is_done:
-                if self._sent:
-                    self._serve_all()
-                else:
+                if not self._sent:
                     news.get()
+                    continue
+                with _alone():
+                    if self._sent:  # Another thread may have had its turn first.
+                        self._serve_next()
         finally:
             self._drivers.discard(news)
 
@@ -77,19 +78,17 @@ class LocalBackend:
         for host in self._hosts:
             host.close()
 
-    def _serve_all(self) -> None:
-        with _alone():
-            while self._sent:
-                on_reply, body = None, None
-                reply: Packed | Failure = _INTERRUPTED
-                try:
-                    rank, envelope, message, on_reply = self._sent.popleft()
-                    with acting_as(rank, len(self._hosts)), self._states[rank].entered():
-                        served, packed = self._hosts[rank].serve(envelope, message)
-                    body, reply = served and self.store.put(served), self.store.put(packed)
-                finally:
-                    if on_reply is not None:
-                        on_reply(reply, body)
+    def _serve_next(self) -> None:
+        """Wherever an interrupt falls, the message is either still queued or has been answered."""
+        rank, envelope, message, on_reply = self._sent[0]
+        try:
+            self._sent.popleft()
+            with acting_as(rank, len(self._hosts)), self._states[rank].entered():
+                body, reply = self._hosts[rank].serve(envelope, message)
+            on_reply(self.store.put(reply), body and self.store.put(body))
+        except BaseException:
+            on_reply(_INTERRUPTED, None)  # The schedule ignores a second answer.
+            raise
 
 
 _INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
@@ -97,13 +96,10 @@ _INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
 
 @contextlib.contextmanager
 def _alone() -> Iterator[None]:
-    """A worker that calls another group lends it its turn, also from its event loop's thread."""
-    if _is_inside_a_worker.get():
-        yield
-        return
-    with _one_at_a_time:
-        token = _is_inside_a_worker.set(True)
+    """A worker lends its turn to the groups that it calls, from any thread, one at a time."""
+    with _turn.get():
+        token = _turn.set(threading.RLock())
         try:
             yield
         finally:
-            _is_inside_a_worker.reset(token)
+            _turn.reset(token)
