@@ -108,7 +108,7 @@ def register(  # type: ignore[overload-overlap]
     **options: Unpack[_Keywords],
 ) -> ReturnsOne: ...
 @overload
-def register(  # type: ignore[overload-overlap]
+def register(
     dispatch_mode: Rows | Queue,
     execute_mode: Execute = ...,
     blocking: Literal[True] = ...,
@@ -116,7 +116,7 @@ def register(  # type: ignore[overload-overlap]
     **options: Unpack[_Keywords],
 ) -> ReturnsOne: ...
 @overload
-def register(  # type: ignore[overload-overlap]
+def register(
     dispatch_mode: OneToAll | RowsToList,
     execute_mode: Execute = ...,
     blocking: Literal[True] = ...,
