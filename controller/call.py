@@ -27,13 +27,12 @@ from controller.scheduling.line import ahead_of, next_order
 from controller.scheduling.records import Terms, Work
 from controller.scheduling.scheduler import Answer, Scheduler
 from controller.transport.batch import StoredBatch
-from controller.transport.blocks import Block
 from controller.transport.inbox import Arrived, Inbox
 from controller.transport.messages import Invocation, Reply
 from controller.transport.outbox import Message, Outbox
 from controller.transport.packet import pickling, unpack
 from controller.transport.reads import LastGathered
-from controller.transport.store import StoredObject
+from controller.transport.store import Lendable, StoredObject
 from controller.transport.values import Result
 from controller.waiting import Watchable, wait_for, when_done
 from dataproto import DataProto, DataProtoError, Metrics, transit
@@ -106,8 +105,8 @@ class Call(Watchable):
         self._futures = [v for v in planning.leaves(self._arguments) if isinstance(v, Pending)]
         self._context = contextvars.copy_context()
         self._outbox = Outbox(self.scheduler.backend.store)
-        self._inputs: list[Block] = []
-        self._borrowed: Sequence[weakref.ref[Block]] = ()
+        self._inputs: list[Lendable] = []
+        self._borrowed: Sequence[weakref.ref[Lendable]] = ()
         self._answers: dict[int, Answer] = {}
         self._retries: Counter[int] = Counter()
         self._returned: dict[int, Returned] = {}
@@ -168,9 +167,9 @@ class Call(Watchable):
             self.messages = self._outbox.messages(
                 invocation, plan.tasks, self._nodes(plan), plan.info
             )
-        batches = (each for each in planning.leaves(given) if isinstance(each, StoredBatch))
-        self._inputs = [block for batch in batches for block in batch.blocks()]
-        self._borrowed = () if options.copy else [*map(weakref.ref, self._inputs)]
+        blocks, values = planning.stored_inputs(given)
+        self._inputs = [*blocks, *values]
+        self._borrowed = () if options.copy else [*map(weakref.ref, blocks or values)]
         self._arguments, self._futures, plan.tasks = {}, [], []
         self._plan = plan
         return Work(plan.replicas, plan.pieces)
@@ -205,8 +204,8 @@ class Call(Watchable):
 
     def spoil_inputs(self) -> None:
         for reference in self._borrowed:
-            if (block := reference()) is not None:
-                block.spoiled_by = self.terms.method
+            if (lent := reference()) is not None:
+                lent.spoiled_by = self.terms.method
 
     def fall_back(self, fault: Fault) -> Answer:
         """Serve the piece's message here, with the fallback in the method's place."""
@@ -232,8 +231,8 @@ class Call(Watchable):
     def end(self, fault: Fault | None) -> None:
         if fault is None:
             try:
-                for block in self._inputs:  # Another call may have written to them meanwhile.
-                    block.check()
+                for each in self._inputs:  # Another call may have written to them meanwhile.
+                    each.check()
             except DataProtoError as error:
                 fault = Fault(error)
         # A broken group says so at its next call.

@@ -16,6 +16,7 @@ from controller.dispatch.queue import Queue
 from controller.dispatch.shards import declared_replicas
 from controller.scheduling.records import Replica, Terms
 from controller.transport.batch import StoredBatch
+from controller.transport.blocks import Block
 from controller.transport.store import Store
 from controller.transport.values import Computed, Result, StoredValue, ValueList
 from controller.waiting import Watchable
@@ -64,6 +65,18 @@ def mapped(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
         else function(value)
         for place, value in arguments.items()
     }
+
+
+def stored_inputs(arguments: Arguments) -> tuple[list[Block], list[StoredValue]]:
+    """The blocks of the batches, and the other values that lie in the store."""
+    blocks: list[Block] = []
+    values: list[StoredValue] = []
+    for each in leaves(arguments):
+        if isinstance(each, StoredBatch):
+            blocks += each.blocks()
+        elif isinstance(each, StoredValue):
+            values.append(each)
+    return blocks, values
 
 
 def snapshot(value: Any, store: Store) -> Any:

@@ -39,7 +39,14 @@ from dataproto.schema import Level, Path, Schema, joined_schema, unequal_in_unio
 from dataproto.shard import ShardInfo
 from dataproto.shard import row_sums as sum_rows
 from dataproto.validation import key_list, whole_number
-from dataproto.wire import ATOMS, Encoded, private_copy, reduce_tensor, reduce_tensordict
+from dataproto.wire import (
+    ATOMS,
+    Encoded,
+    private_copy,
+    rebuild_tensor,
+    reduce_tensor,
+    reduce_tensordict,
+)
 
 __all__ = [  # noqa: RUF022 (by purpose)
     # Batches, taken apart and put together
@@ -50,7 +57,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "sum_rows", "Column", "Form", "Schema", "joined_schema", "key_of", "unequal_in_union",
     # Columns in the wire format
     "Encoded", "Span", "converted", "gather", "is_flat", "size_of", "with_no_rows",
-    "ATOMS", "private_copy", "reduce_tensor", "reduce_tensordict",
+    "ATOMS", "private_copy", "rebuild_tensor", "reduce_tensor", "reduce_tensordict",
     # Metrics
     "ExportedMetrics", "Layer", "export_metrics", "restore_metrics", "record_as", "recording_as",
     # Checks

@@ -174,9 +174,13 @@ class _OwnBytes:
         return reduce_tensor(self.tensor, int(protocol))
 
 
-def _rebuild_tensor(encoded: Encoded, requires_grad: bool) -> Tensor:
-    tensor = decode(encoded)
+def _rebuild_tensor(encoded: Encoded, requires_grad: bool, borrow: bool = False) -> Tensor:
+    """Pickles refer to this by name, so it must keep it."""
+    tensor = decode(encoded, borrow)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+rebuild_tensor = _rebuild_tensor
 
 
 def _buffer(memory: Any, protocol: int) -> Any:

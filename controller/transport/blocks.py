@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from controller.transport.packet import Packed, pack, size_of, unpack
-from controller.transport.store import Store, StoredObject
+from controller.transport.store import Lendable, Store, StoredObject
 from dataproto import DataProtoError, transit
 from dataproto.transit import Column, Encoded, Key, Schema
 
@@ -27,7 +27,7 @@ _CUTS_KEPT = 1024
 
 
 @dataclass(eq=False)
-class Block:
+class Block(Lendable):
     """Its columns are `held` in the driver's memory, or `stored`."""
 
     length: int
@@ -35,18 +35,11 @@ class Block:
     held: Columns | None = None
     stored: StoredObject | None = None
     sums: dict[Column, np.ndarray] = field(default_factory=dict)  # of each row
-    spoiled_by: str | None = None
     _cuts: dict[tuple[Ranges, Column], StoredObject] = field(default_factory=dict)
 
     @classmethod
     def holding(cls, length: int, columns: Columns) -> Block:
         return cls(length, {c: transit.size_of(each) for c, each in columns.items()}, columns)
-
-    def check(self) -> None:
-        if self.spoiled_by is not None:
-            raise DataProtoError(
-                f"This future's rows are lost: {self.spoiled_by} has copy=False, but wrote to them."
-            )
 
     def put(self, store: Store) -> None:
         """Store what is held."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from controller.transport.blocks import pack_block, sums_of
 from controller.transport.fields import WorkerFields
 from controller.transport.messages import ArgumentAt, BatchAt, BatchHeader, ListAt, Place, Request
-from controller.transport.packet import Packed, pack, pickling, size_of, unpack
+from controller.transport.packet import Packed, borrowed, pack, pickling, size_of, unpack
 from controller.transport.reads import LastGathered, decoded, gathered
 from controller.transport.values import Summary
 from dataproto import DataProtoError, transit
@@ -46,8 +46,9 @@ class Inbox:
         return arguments
 
     def written(self) -> list[transit.Key]:
-        """The borrowed columns that have been changed in place."""
-        keys = [key for key, tensor, version in self._borrowed if tensor._version != version]
+        """The borrowed columns and tensors that have been changed in place."""
+        changed = (key for key, tensor, version in self._borrowed if tensor._version != version)
+        keys = list(dict.fromkeys(changed))
         if keys:
             self._last.keep_only([])
         return keys
@@ -76,7 +77,11 @@ class Inbox:
         if isinstance(at, ListAt):
             return at.sequence(map(self._read, at.items))
         self.bytes += size_of(self._objects[at])
-        return unpack(self._objects[at])
+        if self.request.batches or not self.request.invocation.borrow:
+            return unpack(self._objects[at])
+        value, tensors = borrowed(self._objects[at])  # With no batch, copy=False means these.
+        self._borrowed += [("an argument's tensor", each, each._version) for each in tensors]
+        return value
 
     def _batch(self, at: BatchAt) -> Any:
         schema, sent = self.request.batches[at.number]

@@ -98,6 +98,7 @@ class _Writer:
     def _stored(self, value: Any) -> StoredObject:
         if not isinstance(value, StoredValue):
             return StoredObject.put(self._store, pack(value))
+        value.check()
         if value.stored.store is self._store:
             return value.stored
         return StoredObject.put(self._store, value.stored.get())

@@ -2,8 +2,9 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, SupportsIndex
 
 import cloudpickle
@@ -60,9 +61,14 @@ def unpack(packed: Packed, borrow: bool = False) -> Any:
     buffers = packed.buffers if borrow else map(transit.private_copy, packed.buffers)
     if not packed.handles:
         return pickle.loads(packed.data, buffers=buffers)
-    unpickler = _Unpickler(io.BytesIO(packed.data), buffers=buffers)
-    unpickler.handles = packed.handles
-    return unpickler.load()
+    return _Unpickler(packed, buffers).load()
+
+
+def borrowed(packed: Packed) -> tuple[Any, list[Tensor]]:
+    """The value and its tensors, which lie in the packet's memory and must not be written to."""
+    packet = Packet(packed, [], []) if isinstance(packed, bytes) else packed
+    unpickler = _Borrower(packet)
+    return unpickler.load(), unpickler.tensors
 
 
 def detached(packed: Packed) -> Packed:
@@ -118,8 +124,26 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    handles: list[Any]
+    def __init__(self, packet: Packet, buffers: Iterable[Any]) -> None:
+        super().__init__(io.BytesIO(packet.data), buffers=buffers)
+        self._handles = packet.handles
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self.handles.__getitem__ if found is _handle else found
+        return self._handles.__getitem__ if found is _handle else found
+
+
+class _Borrower(_Unpickler):
+    def __init__(self, packet: Packet) -> None:
+        super().__init__(packet, packet.buffers)
+        self.tensors: list[Tensor] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        # Not a method: the unpickler remembers what it finds, and a cycle would pin the memory.
+        return partial(_borrow_tensor, self.tensors) if found is transit.rebuild_tensor else found
+
+
+def _borrow_tensor(tensors: list[Tensor], encoded: transit.Encoded, requires_grad: bool) -> Tensor:
+    tensors.append(transit.rebuild_tensor(encoded, requires_grad, borrow=True))
+    return tensors[-1]

@@ -72,6 +72,18 @@ class StoredObject:
             raise WorkerDiedError(message, ranks, self.method, error.remote_traceback) from error
 
 
+class Lendable:
+    """Stored memory that a method with `copy=False` may be lent, and may spoil by a write."""
+
+    spoiled_by: str | None = None
+
+    def check(self) -> None:
+        if self.spoiled_by is not None:
+            raise DataProtoError(
+                f"This future's data are lost: {self.spoiled_by} has copy=False, but wrote to them."
+            )
+
+
 def get_all(objects: Sequence[StoredObject]) -> list[Packed]:
     """Together if they can be, so that those on other nodes travel at the same time."""
     if len({each.store for each in objects}) == 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from controller.transport.batch import StoredBatch
 from controller.transport.packet import pack, unpack
-from controller.transport.store import Store, StoredObject, unpickling
+from controller.transport.store import Lendable, Store, StoredObject, unpickling
 from dataproto import DataProto, Metrics, transit
 
 
@@ -41,7 +41,7 @@ class Summary(NamedTuple):
 
 
 @dataclass(eq=False)
-class StoredValue:
+class StoredValue(Lendable):
     """Any value, as one object in the store."""
 
     stored: StoredObject
@@ -54,7 +54,9 @@ class StoredValue:
 
     def fetch(self) -> Any:
         with unpickling([self.stored]):
-            return unpack(self.stored.get())
+            value = unpack(self.stored.get())
+        self.check()  # A worker may have written to it meanwhile.
+        return value
 
     def metrics(self) -> Metrics:
         if self._metrics is None:  # Once only: numbers in a dict get their identity when read.

@@ -41,6 +41,10 @@ class Probe(Worker):
     def everywhere(self, function, *args, **kwargs):
         return function(self, *args, **kwargs)
 
+    @register(Dispatch.ONE_TO_ALL, copy=False)
+    def everywhere_borrowed(self, function, *args):
+        return function(self, *args)
+
     @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
     def on_zero(self, function, *args):
         return function(self, *args)

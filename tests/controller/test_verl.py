@@ -10,12 +10,15 @@ from controller import (
     RayClassWithInitArgs,
     RayResourcePool,
     RayWorkerGroup,
+    ResourcePoolManager,
     Worker,
+    WorkerGroup,
     create_colocated_worker_cls,
     make_nd_compute_dataproto_dispatch_fn,
     register,
     register_dispatch_mode,
 )
+from dataproto import DataProto, DataProtoError
 from tests.batches import assert_rows, make
 
 register_dispatch_mode(
@@ -108,3 +111,34 @@ def test_async_calls_overlap_and_start_in_order(roles, backend):
 def test_a_result_is_safe_from_the_next_call_on_an_async_worker(roles):
     futures = [roles["actor"].refill(value) for value in range(10)]
     assert [np.unique(future.get()).tolist() for future in futures] == [[n] for n in range(10)]
+
+
+def test_a_manager_gives_each_role_its_pool_and_verls_options_are_accepted():
+    manager = ResourcePoolManager({"big": [2, 1], "small": [1]}, {"actor": "big", "rm": "small"})
+    with pytest.raises(DataProtoError, match="create_resource_pool"):
+        manager.get_resource_pool("actor")
+    manager.create_resource_pool()
+    assert (manager.get_n_gpus(), manager.get_resource_pool("rm").world_size) == (4, 1)
+    options = {"bin_pack": False, "ray_wait_register_center_timeout": 300, "use_gpu": False}
+    pool, cls = manager.get_resource_pool("actor"), RayClassWithInitArgs(Role, "a")
+    with RayWorkerGroup(pool, cls, backend="local", **options) as group:
+        assert [name for name, *_ in group.who()] == ["a"] * 3
+    with pytest.raises(DataProtoError, match="needs a pool that has GPUs"):
+        RayWorkerGroup(RayResourcePool([1], use_gpu=False), cls, use_gpu=True)
+
+
+def test_a_worker_takes_the_mesh_of_one_that_it_wraps():
+    class Engine(Worker):
+        def __init__(self):
+            self.register_mesh("train", dp_rank=self.rank // 2, is_collect=self.rank % 2 == 1)
+
+    class Wrapper(Worker):
+        def __init__(self):
+            self.set_dispatch_collect(mesh_name="actor", **Engine().get_dispatch_collect())
+
+        @register(make_nd_compute_dataproto_dispatch_fn("actor"))
+        def sign(self, data):
+            return DataProto(None, {"rank": [self.rank] * len(data)})
+
+    with WorkerGroup(Wrapper, 4, backend="local") as group:
+        assert group.sign(make(range(4))).non_tensor_batch["rank"].tolist() == [1, 1, 3, 3]

@@ -153,3 +153,17 @@ def test_other_tools_can_read_the_dense_columns():
         2,
         0,
     ]
+
+
+def test_pickles_of_the_first_release_open_whole():
+    found = pickle.loads((FIXTURES / "first-release.pkl").read_bytes())
+    data, expected = found["batch"], {"loss": 3.0, "n": 5.0}
+    assert data.batch["x"].tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert [row.tolist() for row in data.batch["j"].unbind()] == [[1], [1, 1], [1, 1, 1]]
+    assert data.non_tensor_batch["t"].tolist() == ["a", "b", "c"]
+    assert data.meta_info["w"].tolist() == [1, 1]
+    assert reduce_metrics(data.metrics) == expected
+    assert (found["row"].batch["x"].tolist(), found["series"]) == ([2, 3], [3.0])
+    found["accumulator"].add({"n": 1})
+    assert found["accumulator"].flush() == {"loss": 3.0, "n": 6.0}
+    assert (found["error"].ranks, found["error"].method) == ([2], "step")

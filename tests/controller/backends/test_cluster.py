@@ -104,12 +104,30 @@ class TestTwoNodes:
             assert second.everywhere(place) == places
         assert_nothing_is_left()
 
+    def test_where_ray_hides_no_gpu_each_worker_is_told_its_own(self, second_node):
+        def told(worker):
+            return os.environ["LOCAL_RANK"], os.environ.get("CUDA_VISIBLE_DEVICES")
+
+        def group():
+            flag = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+            return RayWorkerGroup(
+                RayResourcePool([1, 1]), RayClassWithInitArgs(Probe), worker_env=flag
+            )
+
+        with group() as first, group() as second:
+            found = [(*each.everywhere(told),) for each in (first, second)]
+            reserved = [e.everywhere(lambda worker: ray.get_gpu_ids()) for e in (first, second)]
+        assert found == [tuple((str(gpu), None) for [gpu] in each) for each in reserved]
+        assert sorted(gpu for each in found for gpu, _ in each) == ["0", "0", "1", "1"]
+        assert_nothing_is_left()
+
     def test_placement_a_collective_and_the_loss_of_a_node(self, second_node):
         cluster, node = second_node
         with WorkerGroup(Probe, 4, gpus=1) as group:
             nodes, *local = zip(*group.everywhere(place))
             assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
-            assert local == [tuple("0101"), tuple("2222"), tuple("0101")]
+            assert list(nodes) == sorted(nodes)  # The nodes have one address.
+            assert local == [tuple("0000"), tuple("2222"), tuple("0101")]
             assert group.everywhere(sum_of_ranks) == [6] * 4
             big = tensors(x=torch.rand(6, 100_000))
             assert group.mesh(echo, group.rows.submit(echo, big)).equals(big)
@@ -127,8 +145,9 @@ def test_a_full_object_store_and_a_ray_that_is_gone():
     with quiet_cluster(**store), WorkerGroup(Probe, 1) as group:
         with pytest.raises(ResourceError, match="object store is full: 200 MB"):
             group.rows(echo, tensors(x=torch.zeros(1, 50_000_000)))
-        with pytest.raises(WorkerError, match="object store is full"):
+        with pytest.raises(WorkerError, match="object store is full") as caught:
             group.everywhere(lambda worker: torch.zeros(50_000_000))
+        assert isinstance(caught.value, ResourceError)
         result = group.rows_borrowed(echo, make(range(2)).union(tensors(x=torch.ones(2, 10**6))))
         future = group.rows.submit(echo, result)
         future.get_metrics()

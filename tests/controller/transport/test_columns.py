@@ -9,9 +9,7 @@ import torch
 
 from controller import WorkerError
 from dataproto import DataProto, DataProtoError, reduce_metrics
-from tests.controller.probe import (
-    echo,
-)
+from tests.controller.probe import echo
 from tests.dataproto.test_container import tensors
 
 
@@ -69,6 +67,56 @@ def test_a_future_that_was_written_to_gives_no_wrong_rows(two):
         two.rows_borrowed(lambda worker, data: data.batch["x"].add_(1), upstream)
     with pytest.raises(DataProtoError, match="wrote to them"):
         upstream.get()
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_weights_that_are_borrowed_may_be_read_but_not_written(two, size):
+    def total(worker, weights):
+        return float(weights["w"].sum() + weights["b"].float().sum())
+
+    def weights(worker):
+        return {"w": torch.full((size,), 2.0), "b": torch.ones(size, dtype=torch.bfloat16)}
+
+    future = two.on_zero.submit(weights)
+    assert two.everywhere_borrowed(total, future) == [3 * size] * 2
+    with pytest.raises(WorkerError, match="copy=False, but changed .*an argument's tensor"):
+        two.everywhere_borrowed(lambda worker, weights: weights["w"].add_(1), future)
+    for read in (future.get, lambda: two.everywhere(total, future)):
+        with pytest.raises(DataProtoError, match="wrote to them"):
+            read()
+
+
+def test_beside_a_borrowed_batch_other_arguments_are_the_workers_own(two):
+    def shift(worker, data, offset):
+        return tensors(y=data.batch["x"] + offset.add_(1)[0])
+
+    offset = two.on_zero.submit(lambda worker: torch.zeros(100_000))
+    assert two.rows_borrowed(shift, tensors(x=[1.0, 2.0]), offset).batch["y"].tolist() == [2, 3]
+    assert not offset.get().any()
+
+
+def test_weights_that_are_passed_on_never_reach_the_driver(on_ray, four, two):
+    def sync(megabytes):
+        weights = two.on_zero.submit(lambda worker: {"w": torch.ones(megabytes * 250_000)})
+        return four.everywhere(lambda worker, state: len(state["w"]), weights), weights
+
+    sync(1)
+    before = psutil.Process().memory_info().rss
+    lengths, _still_held = sync(200)
+    assert lengths == [50_000_000] * 4
+    assert psutil.Process().memory_info().rss - before < 16e6
+
+
+def test_a_balanced_shard_that_is_read_again_is_never_stale(two):
+    def doubled(worker, data):
+        return tensors(y=2 * data.batch["x"][:, 0])
+
+    for first in (0, 100):  # The same plan each time, on other rows.
+        x = torch.arange(first, first + 8.0)[:, None].expand(8, 20_000)
+        future = two.rows.submit(echo, tensors(x=x, cost=[9, 8, 7, 6, 1, 1, 1, 1]))
+        for _ in range(2):
+            found = two.rows_balanced_borrowed(doubled, future).batch["y"]
+            assert found.tolist() == [2.0 * n for n in range(first, first + 8)]
 
 
 def test_bfloat16_keeps_its_bits(two):
