@@ -70,7 +70,8 @@ class RayStore:
 
     def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
         self.check()
-        return self._cutter(node).dataproto_apply.remote(function, handle)
+        apply = self._cutter(node).dataproto_apply.options(max_task_retries=2)
+        return apply.remote(function, handle)
 
     def attach(self, group: object, nodes: Iterable[Node]) -> None:
         """Start the cutters that a group will need, since each takes seconds to import torch."""
@@ -91,7 +92,6 @@ class RayStore:
             options = {
                 "num_cpus": 0,
                 "max_restarts": -1,
-                "max_task_retries": 2,
                 "scheduling_strategy": NodeAffinitySchedulingStrategy(str(node), soft=True),
             }
             paths = tuple(DriverPaths.here(str(self.node), {}))
