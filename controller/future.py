@@ -8,8 +8,8 @@ import copy
 import logging
 import queue
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -32,8 +32,20 @@ Future = TypeVar("Future", bound="DataProtoFuture[Any]")
 
 _log = logging.getLogger("controller")
 
+if TYPE_CHECKING:
 
-class DataProtoFuture(Pending, Generic[T]):
+    class NotOnAFuture:
+        """What a checker finds for a name that futures lack, such as `batch`. Call `get` first."""
+
+    # A future may stand for any argument of a method, and no annotation can add it to each
+    # parameter of another function. But a class that derives from `Any` is accepted everywhere.
+    class _AnyArgument(Any):
+        def __getattr__(self, name: str) -> NotOnAFuture: ...
+else:
+    _AnyArgument = object
+
+
+class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
     """What `group.method.submit(...)` returns. Pass it to any group in place of its value.
 
     The future of a batch has the batch's row operations. Each returns a new future, without

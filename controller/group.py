@@ -116,6 +116,8 @@ class WorkerGroup(Generic[W]):
 def typed(group: WorkerGroup[W]) -> type[W]:
     """The group itself, typed so that an editor knows its methods and what they return.
 
+    Use it for the registered methods, and the group for `restart`, `close` and the rest.
+
     ```python
     with WorkerGroup(Scorer, size=4) as group:
         scorer = typed(group)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from controller.call import Endpoint, mode_of, submit
 from controller.dispatch.custom import Custom
@@ -16,10 +16,7 @@ from dataproto import DataProtoError
 from dataproto.transit import key_list
 
 Params = ParamSpec("Params")
-Rest = ParamSpec("Rest")
 Returns = TypeVar("Returns")
-First = TypeVar("First")
-R = TypeVar("R")
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
@@ -35,40 +32,19 @@ class Method(Generic[Params, Returns]):
         self.__doc__ = function.__doc__
         summed_keys.update(options.summed_keys())
 
-    @overload
-    def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Returns: ...
-    @overload
-    def __call__(
-        self: Method[Concatenate[First, Rest], R],
-        first: DataProtoFuture[First],
-        /,
-        *args: Rest.args,
-        **kwargs: Rest.kwargs,
-    ) -> R: ...
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Returns:
+        """Make the call, and wait for its result. With `blocking=False`, return its future."""
         call = submit(self._endpoint(self._options), args, kwargs)
         future: DataProtoFuture[Any] = DataProtoFuture(call)
         if not self._options.blocking:
-            return future
+            return cast(Returns, future)
         try:
             return future.get()
         except KeyboardInterrupt:  # Nobody is left to read it, so it need not be sent.
             call.cancel()
             raise
 
-    @overload
-    def submit(
-        self, /, *args: Params.args, **kwargs: Params.kwargs
-    ) -> DataProtoFuture[Returns]: ...
-    @overload
-    def submit(
-        self: Method[Concatenate[First, Rest], R],
-        first: DataProtoFuture[First],
-        /,
-        *args: Rest.args,
-        **kwargs: Rest.kwargs,
-    ) -> DataProtoFuture[R]: ...
-    def submit(self, /, *args: Any, **kwargs: Any) -> DataProtoFuture[Any]:
+    def submit(self, /, *args: Params.args, **kwargs: Params.kwargs) -> DataProtoFuture[Returns]:
         """Make the call without waiting for it, or for the futures among its arguments.
 
         The workers get the arguments as they are now, whatever you do to them afterwards.

@@ -1,5 +1,8 @@
 """How a method declares the way it is called: `register` and `Dispatch`."""
 
+# The last overload of `register` takes whatever the others do not.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 import functools
@@ -91,7 +94,7 @@ class _Keywords(TypedDict, total=False):
 
 
 @overload
-def register(  # type: ignore[overload-overlap]
+def register(
     dispatch_mode: AnyMode = ...,
     *,
     execute_mode: Literal[Execute.RANK_ZERO],
@@ -100,7 +103,7 @@ def register(  # type: ignore[overload-overlap]
     **options: Unpack[_Keywords],
 ) -> ReturnsOne: ...
 @overload
-def register(  # type: ignore[overload-overlap]
+def register(
     dispatch_mode: AnyMode,
     execute_mode: Literal[Execute.RANK_ZERO],
     blocking: Literal[True] = ...,

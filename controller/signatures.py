@@ -50,12 +50,16 @@ class ReturnsList(Protocol):
     ) -> Registered[Callable[P, R], Method[P, list[R]]]: ...
 
 
+class NonBlockingMethod(Method[..., DataProtoFuture[Any]]):
+    """Its `submit` returns what its call does, and not a future of that."""
+
+    submit: Callable[..., DataProtoFuture[Any]]
+
+
 class ReturnsFuture(Protocol):
     """`blocking=False`."""
 
-    def __call__(
-        self, method: Plain[P, R], /
-    ) -> Registered[Callable[P, R], Method[..., DataProtoFuture[Any]]]: ...
+    def __call__(self, method: Plain[P, R], /) -> Registered[Callable[P, R], NonBlockingMethod]: ...
 
 
 class TakesAnything(Protocol):

@@ -24,10 +24,21 @@ class StreamCounts(dict[str, int]):
     Each is a key, and an attribute too.
     """
 
-    started = property(lambda self: self["started"])
-    delivered = property(lambda self: self["delivered"])
-    rejected = property(lambda self: self["rejected"])
-    pending = property(lambda self: self["pending"])
+    @property
+    def started(self) -> int:
+        return self["started"]
+
+    @property
+    def delivered(self) -> int:
+        return self["delivered"]
+
+    @property
+    def rejected(self) -> int:
+        return self["rejected"]
+
+    @property
+    def pending(self) -> int:
+        return self["pending"]
 
 
 @dataclass

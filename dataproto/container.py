@@ -6,7 +6,7 @@ import copy
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, overload
 
 import numpy as np
 import torch
@@ -61,7 +61,13 @@ class DataProto:
     ['d', 'e']
     """
 
-    batch: TensorDict
+    if TYPE_CHECKING:  # pyright takes a plain attribute of this class for an unknown descriptor.
+
+        @property
+        def batch(self) -> TensorDict: ...
+        @batch.setter
+        def batch(self, columns: TensorDictBase | Mapping[Any, Any] | None) -> None: ...
+
     non_tensor_batch: dict[str, Any]
     meta_info: dict[str, Any]
     _metrics: Metrics

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from dataproto import container
 from dataproto.metrics import accumulator, best, record
 from tests.trainers.test_train_on_ray import can_make_namespaces
 from trainers.cli import main
@@ -49,7 +50,7 @@ def test_every_setting_is_documented():
     assert [f.name for f in dataclasses.fields(Config) if f"`{f.name}`" not in text] == []
 
 
-@pytest.mark.parametrize("module", [accumulator, best, record])
+@pytest.mark.parametrize("module", [accumulator, best, container, record])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed
