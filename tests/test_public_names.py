@@ -47,3 +47,9 @@ def test_every_error_class_is_exported(package):
     }
     always_caught = {"NeedsPickleError", "_CancelledAtTimeout"}
     assert defined and defined - always_caught <= set(package.__all__)
+
+
+@pytest.mark.parametrize("package", [dataproto, controller, workers], ids=lambda p: p.__name__)
+def test_the_api_reference_has_every_public_name(package):
+    page = (ROOT / f"docs/api/{package.__name__}.md").read_text()
+    assert sorted(re.findall(r"^::: \w+\.(\w+)$", page, re.M)) == sorted(package.__all__)

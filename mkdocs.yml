@@ -1,0 +1,65 @@
+site_name: dataproto
+site_dir: build/site
+strict: true
+use_directory_urls: false # so that the pages also open as plain files
+exclude_docs: "*.py"
+hooks: [docs/site_hooks.py]
+
+nav:
+  - Overview: index.md
+  - tutorial.md
+  - Manual:
+      - container.md
+      - metrics.md
+      - workers.md
+      - queues.md
+      - streams.md
+      - training.md
+      - from-verl.md
+      - performance.md
+  - API reference:
+      - api/dataproto.md
+      - api/controller.md
+      - api/workers.md
+  - Development:
+      - contributing.md
+      - architecture.md
+not_in_nav: source/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # It would be fetched from the network.
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: ["docs/site_hooks.py:FenceDoctests"]
+            docstring_section_style: list
+            filters: ["!^_", "^__(call|getitem|next)__$"]
+            heading_level: 3
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_overloads: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
