@@ -36,6 +36,7 @@ theme:
   name: material
   font: false # It would be fetched from the network.
   features: [content.code.copy, navigation.sections]
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -57,6 +58,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_overloads: false
             show_root_full_path: false
             show_root_heading: true

@@ -37,7 +37,7 @@ class WorkerGroup(Generic[W]):
         cpus: CPUs to reserve for each worker.
         gpus: GPUs to reserve for each worker: a whole number, or a fraction of one.
         timeout: The seconds that a call may run.
-        start_timeout: The seconds to wait for resources, and then for the constructors.
+        start_timeout: The seconds to wait for resources, and as many again for the constructors.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class WorkerGroup(Generic[W]):
     def restart(self) -> None:
         """End the workers, hung or not, and build new ones from the same arguments.
 
-        The last call of each method with `replay=True` is then repeated.
+        The last successful call of each method with `replay=True` is then repeated.
         """
         self._session.restart()
 

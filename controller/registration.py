@@ -175,11 +175,12 @@ def register(
         pad: Give the shards equal sizes. Filler rows have `row_mask` False and leave the result.
         balance: Give the shards near-equal sums of this column. The result is in input order.
         columns: Only these columns travel.
-        copy: With False, the method only reads its batches, and gets the store's own memory.
+        copy: With False, the method only reads its batches, and gets the store's own memory. In a
+            call with no batch, that holds for the tensors of any argument.
         together: Rows with one value in this column go to one rank or piece.
         pad_values: Results of different widths are right-padded with these values when joined.
         totals: Columns whose sum over the whole call the method can read with `data.total`.
-        replay: Repeat the last call of this method on a worker that is replaced or restarted.
+        replay: Repeat this method's last successful call on a worker that is replaced or restarted.
     """
     options = checked_options(dict(locals()), is_async=None)
 
