@@ -2,7 +2,7 @@
 
 from controller import Dispatch, Worker, WorkerGroup, register, typed
 from dataproto import BestTracker, DataProto
-from tests.typing.right import Actor
+from tests.type_checks.right import Actor
 
 
 def drive(batch: DataProto) -> None:
