@@ -1,5 +1,8 @@
 """How a method declares the way it is called: `register` and `Dispatch`."""
 
+# The last overload of `register` takes whatever the others do not.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 import functools
@@ -91,7 +94,7 @@ class _Keywords(TypedDict, total=False):
 
 
 @overload
-def register(  # type: ignore[overload-overlap]
+def register(
     dispatch_mode: AnyMode = ...,
     *,
     execute_mode: Literal[Execute.RANK_ZERO],
@@ -100,7 +103,7 @@ def register(  # type: ignore[overload-overlap]
     **options: Unpack[_Keywords],
 ) -> ReturnsOne: ...
 @overload
-def register(  # type: ignore[overload-overlap]
+def register(
     dispatch_mode: AnyMode,
     execute_mode: Literal[Execute.RANK_ZERO],
     blocking: Literal[True] = ...,
@@ -172,11 +175,12 @@ def register(
         pad: Give the shards equal sizes. Filler rows have `row_mask` False and leave the result.
         balance: Give the shards near-equal sums of this column. The result is in input order.
         columns: Only these columns travel.
-        copy: With False, the method only reads its batches, and gets the store's own memory.
+        copy: With False, the method only reads its batches, and gets the store's own memory. In a
+            call with no batch, that holds for the tensors of any argument.
         together: Rows with one value in this column go to one rank or piece.
         pad_values: Results of different widths are right-padded with these values when joined.
         totals: Columns whose sum over the whole call the method can read with `data.total`.
-        replay: Repeat the last call of this method on a worker that is replaced or restarted.
+        replay: Repeat this method's last successful call on a worker that is replaced or restarted.
     """
     options = checked_options(dict(locals()), is_async=None)
 

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import pytest
 
+from dataproto import container
 from dataproto.metrics import accumulator, best, record
 from tests.trainers.test_train_on_ray import can_make_namespaces
 from trainers.cli import main
 from trainers.config import Config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,7 +50,7 @@ def test_every_setting_is_documented():
     assert [f.name for f in dataclasses.fields(Config) if f"`{f.name}`" not in text] == []
 
 
-@pytest.mark.parametrize("module", [accumulator, best, record])
+@pytest.mark.parametrize("module", [accumulator, best, container, record])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed
