@@ -84,8 +84,8 @@ def gather(column: Column, parts: Sequence[Encoded], spans: Sequence[Span]) -> E
     first = parts[0]
     if len(spans) == len(parts) == 1 and first[0] in ("dense", "array"):  # The usual case, quickly.
         (tag, dtype, shape, buffer), (_, start, stop) = first, spans[0]
-        if stop - start == shape[0]:
-            return first
+        if stop - start == shape[0]:  # Wrapped anew, as Ray's own buffers cannot be pickled.
+            return tag, dtype, shape, pickle.PickleBuffer(buffer)
         memory = pickle.PickleBuffer(buffer).raw()
         width = len(memory) // shape[0]
         rows = pickle.PickleBuffer(memory[start * width : stop * width])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -123,7 +123,11 @@ class Mode(ABC):
 
     def with_options(self, options: Mapping[str, Any]) -> Mode:
         """The same mode with other values for its own parameters."""
-        raise DataProtoError(f"{self!r} has no option {next(iter(options))!r}.")
+        known = ", ".join(each.name for each in fields(Options))
+        raise DataProtoError(
+            f"A method with {self!r} has no option {next(iter(options))!r}. It has those of "
+            f"register ({known}), and with a queue those of Dispatch.queue."
+        )
 
     def check(self, options: Options, is_async: bool | None) -> None:
         """Refuse options that mean nothing here. `is_async` is None until the method is known."""

@@ -34,7 +34,7 @@ class Inbox:
         self.rows = self.bytes = 0  # of what has been read
         self._task, self._places = pickle.loads(message[1])  # type: ignore[arg-type]
         self._objects, self._last = message[2:], last
-        self._borrowed: list[tuple[transit.Key, Tensor, int]] = []
+        self._borrowed: list[tuple[str, Tensor, int]] = []
 
     def arguments(self) -> dict[Place, Any]:
         self._fields = WorkerFields(self.request.shared)
@@ -45,20 +45,19 @@ class Inbox:
             arguments[place] = Arrived(arguments[place])
         return arguments
 
-    def written(self) -> list[transit.Key]:
+    def written(self) -> list[str]:
         """The borrowed columns and tensors that have been changed in place."""
-        changed = (key for key, tensor, version in self._borrowed if tensor._version != version)
-        keys = list(dict.fromkeys(changed))
-        if keys:
+        changed = [name for name, tensor, version in self._borrowed if tensor._version != version]
+        if changed:
             self._last.keep_only([])
-        return keys
+        return list(dict.fromkeys(changed))
 
     def answer(self, result: Any) -> tuple[BatchHeader | Summary, Packed]:
         """What the driver is told of the result, and its body."""
         if written := self.written():
             raise DataProtoError(
-                f"The method is registered with copy=False, but changed {written} in place. "
-                "Clone what it changes, or drop copy=False."
+                f"The method is registered with copy=False, but changed {', '.join(written)} in "
+                "place. Clone what it changes, or drop copy=False."
             )
         if self.request.info is not None:
             result = transit.as_result(result)
@@ -98,7 +97,8 @@ class Inbox:
             elif isinstance(values, np.ndarray):
                 values.flags.writeable = False
             elif isinstance(values, Tensor):  # torch cannot refuse a write, but it counts them.
-                self._borrowed.append((transit.key_of(column), values, values._version))
+                name = f"column {transit.key_of(column)!r}"
+                self._borrowed.append((name, values, values._version))
         info = info._replace(shard=self._task) if info is not None and columns else None
         fields = self._fields.receive(sent)
         return transit.put_together(schema, at.length, columns, fields, at.row_mask, info)

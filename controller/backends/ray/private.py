@@ -20,13 +20,19 @@ _worker = _find("worker", "global_worker")
 
 
 def ray_session() -> object:
-    """What tells this Ray from an earlier one, or None if there is none."""
+    """What tells this Ray from an earlier one, or None if there is none.
+
+    A driver's own id is not enough: the first driver of every new Ray has the same one.
+    """
     # Every call asks this, and the public way takes many times as long.
     if hasattr(_worker, "connected"):
         if _worker.connected:
-            return _worker.worker_id
+            return _worker.current_node_id, _worker.worker_id
         return "client" if ray.is_initialized() else None
-    return ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_worker_id()
 
 
 def address_started_by_hand() -> str | None:

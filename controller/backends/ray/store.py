@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from controller.backends.ray.actor import actor_class
 from controller.backends.ray.environment import DriverPaths
 from controller.backends.ray.private import ray_session
-from controller.errors import ResourceError, WorkerDiedError, WorkerError
+from controller.errors import ResourceError, ResultError, WorkerDiedError, WorkerError
 from controller.transport.packet import Packed, size_of
 from controller.transport.store import Handle, Node
 
@@ -65,6 +65,10 @@ class RayStore:
         except STORE_FULL as error:
             raise ResourceError(f"Ray's object store has no room for a result: {error}") from error
         except exceptions.RayError as error:
+            cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
+            if not isinstance(cause, exceptions.RayError):  # A cutter raised it.
+                message = f"A result's rows cannot be read on their node: {cause!r}"
+                raise ResultError(message, (), "", str(error)) from error
             raise WorkerDiedError("A result was lost.", (), "", str(error)) from error
         return [each if isinstance(each, bytes) else next(values) for each in handles]
 

@@ -66,6 +66,18 @@ def sum_of_ranks(worker):
     return int(total)
 
 
+def assert_cuts_are_right(group):
+    """Rows and columns that are read on another node than their own are cut where they lie."""
+    wide = tensors(a=torch.rand(12, 50_000), b=torch.rand(12, 50_000))
+    data = make(range(12)).union(wide)
+    future = group.rows.submit(echo, data)
+    rows = [11, 0, 0, 7, 3]
+    assert future.select(["a"], []).get().equals(data.select(["a"], []))
+    assert future[rows].get().equals(data[rows])
+    assert group.rows_balanced(echo, future[rows].repeat(2)).equals(data[rows].repeat(2))
+    assert group.queued(echo, future).equals(data)
+
+
 @pytest.fixture(scope="class")
 def second_node():
     with quiet_cluster(num_gpus=2) as cluster:
@@ -131,6 +143,7 @@ class TestTwoNodes:
             assert group.everywhere(sum_of_ranks) == [6] * 4
             big = tensors(x=torch.rand(6, 100_000))
             assert group.mesh(echo, group.rows.submit(echo, big)).equals(big)
+            assert_cuts_are_right(group)
             running = group.everywhere.submit(lambda worker: time.sleep(1000))
             cluster.remove_node(node, allow_graceful=False)
             with pytest.raises(WorkerDiedError) as caught:
@@ -156,3 +169,5 @@ def test_a_full_object_store_and_a_ray_that_is_gone():
     with pytest.raises(WorkerError, match="shut down"):
         future.get()
     assert not ray.is_initialized()
+    with quiet_cluster(), pytest.raises(WorkerError, match="shut down"):
+        future.get()  # A new Ray is not taken for the old one.
