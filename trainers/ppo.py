@@ -1,5 +1,6 @@
 """PPO and GRPO. Calls return futures, so roles overlap and rows go from worker to worker."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,11 +9,15 @@ from typing import Any
 import torch
 
 from controller import DataProtoFuture, WorkerGroup, wait
-from dataproto import DataProto, MetricAccumulator
+from dataproto import DataProto, MetricAccumulator, Metrics
 from trainers.advantages import advantages_of
 from trainers.config import Config
 from trainers.scoring import Scoring
 from workers import Actor, Critic, Generator, ModelSpec, Reference, UpdateSettings
+
+# The driver reads these columns of a batch, and no others.
+_TENSORS = ["scores", "response_mask", "group", "staleness"]
+_TEXTS = ["prompt", "response", "reward_texts"]
 
 
 class Trainer:
@@ -20,34 +25,34 @@ class Trainer:
         self.config = config
         self.groups: dict[str, WorkerGroup] = {}
         self._loads: list[DataProtoFuture] = []  # of weights, by the generator
-        # The driver reads these columns of a batch, and no others.
-        values = ["values"] if config.algorithm == "ppo" else []
-        self._tensors = ["scores", "response_mask", "group", "staleness", *values]
-        self._texts = ["prompt", "response", "reward_texts"]
 
     def rollout(self, prompts: DataProto) -> DataProtoFuture:
         """Start to sample and score the responses to `prompts`."""
         responses = self._generate.submit(prompts).union(prompts)
-        scores = self._scoring.submit(self.groups["reward"], responses, len(prompts))
+        batch = responses.union(self._score(responses, len(prompts)))
         # A checkpoint may hold the result, and a user's `row` could only be saved as a pickle.
-        return responses.union(scores).select(non_tensor_batch_keys=self._texts)
+        return batch.select(non_tensor_batch_keys=_TEXTS)
 
-    def step(self, batch: DataProtoFuture) -> DataProto:
+    def step(self, rollouts: DataProtoFuture) -> DataProto:
         """Learn from a batch of rollouts. Returns its texts and scores, and all the metrics."""
         reference, critic = self.groups["reference"], self.groups.get("critic")
 
-        log_probs = reference.log_probs.submit(batch)
+        batch = rollouts.union(reference.log_probs.submit(rollouts))
         if critic:
-            batch = batch.union(critic.values.submit(batch))
-        batch = batch.union(log_probs)
-        result = batch.select(self._tensors, self._texts).get()
+            batch = batch.union(critic.values.submit(rollouts))
+        result = batch.select([*_TENSORS, "values"] if critic else _TENSORS, _TEXTS).get()
         advantages = advantages_of(result, self.config)
-        batch = batch.union(advantages)
-        for _ in range(self.config.epochs):
-            for update in [role.update.submit(batch) for role in self.learners.values()]:
-                result.metrics.merge(update.get_metrics())
+        result.metrics.merge(self._update(batch.union(advantages)))
         self.share_weights()
         return result.union(advantages)
+
+    def _update(self, batch: DataProtoFuture) -> Metrics:
+        """The actor and the critic train side by side."""
+        metrics = Metrics()
+        for _ in range(self.config.epochs):
+            for update in [role.update.submit(batch) for role in self.learners.values()]:
+                metrics.merge(update.get_metrics())
+        return metrics
 
     def share_weights(self) -> None:
         """Later rollouts are sampled with the actor's weights as they are now. Nobody waits."""
@@ -63,12 +68,10 @@ class Trainer:
 
     def validate(self, prompts: DataProto) -> dict[str, float]:
         """Every row counts once, and every token, however the rows fall into batches and shards."""
-        actor, reward, pooled = self.groups["actor"], self.groups["reward"], MetricAccumulator()
+        pooled = MetricAccumulator()
         for part in prompts.split(self.config.batch_size):
-            responses = actor.generate.submit(part).union(part)
-            pooled.add(
-                responses.union(self._scoring.submit(reward, responses, len(part))).get_metrics()
-            )
+            responses = self.groups["actor"].generate.submit(part).union(part)
+            pooled.add(responses.union(self._score(responses, len(part))).get_metrics())
         return {f"val/{k}": v for k, v in pooled.flush().items() if not k.startswith("time/")}
 
     def probe_reference(self) -> list[float]:
@@ -91,8 +94,9 @@ class Trainer:
         )
         learners = config.workers if config.backend == "ray" else 1  # Local has no collectives.
         where = config.micro_batch_size, "cuda" if config.gpus else "cpu"
-        self._scoring = Scoring(config, reward, reward_by)
-        self._add("reward", self._scoring.role, config.workers, 0, reward, reward_by)
+        scoring = Scoring(config, reward, reward_by)
+        self._add("reward", scoring.role, config.workers, 0, reward, reward_by)
+        self._score = functools.partial(scoring.submit, self.groups["reward"])
         self._add("actor", Actor, learners, config.gpus, spec, policy, *where)
         self._add("reference", Reference, config.workers, config.gpus, spec, *where)
         if config.algorithm == "ppo":
