@@ -33,9 +33,7 @@ class _OneWandbRun(Logger):
             self._logger = WandbLogger(
                 **run, dir=folder.path, config=vars(config), allow_val_change=True
             )
-        except (
-            Exception
-        ) as error:  # not logged in, no network, a project's name that is not allowed
+        except Exception as error:  # not logged in, no network, a name that is not allowed
             raise DataProtoError(f"Cannot start the W&B run: {error}") from error
         folder.write_note("wandb.json", note)
 

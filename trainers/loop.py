@@ -8,13 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from controller import WorkerDiedError, WorkerTimeoutError, trace
-from dataproto import (
-    BestTracker,
-    DataProto,
-    DataProtoError,
-    MetricAccumulator,
-    Metrics,
-)
+from dataproto import BestTracker, DataProto, DataProtoError, MetricAccumulator, Metrics
 from trainers.config import Config
 from trainers.gpus import check_gpus
 from trainers.loggers import open_loggers
@@ -72,6 +66,7 @@ class Run:
         self.tracker = BestTracker(BEST_KEY, "max", config.patience)
         self.step = self._logged_step = self._idle_steps = 0
         self.best_step: int | None = None
+        self._has_fallen_back = False
         self._samples: list[dict[str, Any]] = []
 
     def run(self, state: dict[str, Any] | None) -> None:
@@ -116,6 +111,17 @@ class Run:
         result.metrics.add("staleness/max", result.batch["staleness"], reduce="max")
         self.interval.add(timing.merge(result.metrics).merge(_by_rank(result.metrics)))
         self._samples = _samples(self.step, result)
+        self._remark_on(result)
+
+    def _remark_on(self, result: DataProto) -> None:
+        """Point out a reward that is not working, since the run would go on as if it were."""
+        if "queue/fallbacks" in result.metrics and not self._has_fallen_back:
+            self._has_fallen_back = True
+            reasons = (t.get("reward/failure") for t in result.non_tensor_batch["reward_texts"])
+            say(
+                f"At step {self.step} a response got reward_fallback; the log counts such "
+                f"responses as queue/fallbacks. {next(filter(None, reasons), '')}"
+            )
         self._idle_steps = 0 if any(result.metrics["advantages/nonzero"]) else self._idle_steps + 1
         if self._idle_steps == _IDLE_STEPS:
             say(

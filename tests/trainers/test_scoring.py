@@ -25,7 +25,7 @@ def run(folder, reward, rows, *options, **settings):
 
 
 @pytest.mark.parametrize("prefix", ["", "async "])
-def test_a_failing_row_is_retried_alone_and_then_gets_the_fallback(tmp_path, prefix):
+def test_a_failing_row_is_retried_alone_and_then_gets_the_fallback(tmp_path, capsys, prefix):
     rows = ["a", "never", "second", "b"]
     assert (
         run(tmp_path, FAILS.format(prefix=prefix), rows, reward_retries=2, reward_fallback=-1) == 0
@@ -36,6 +36,7 @@ def test_a_failing_row_is_retried_alone_and_then_gets_the_fallback(tmp_path, pre
     samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
     [failed] = [sample for sample in samples if "reward/failure" in sample]
     assert failed["prompt"] == "never" and "OSError: no sandbox" in failed["reward/failure"]
+    assert f"queue/fallbacks. {failed['reward/failure']}" in capsys.readouterr().err
 
 
 def test_without_a_fallback_the_row_stops_the_run_and_is_named(tmp_path, capsys):
