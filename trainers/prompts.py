@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dataproto import DataProtoError
-from trainers.tables import BadLine, is_table, no_column, read_table
+from trainers.tables import BadLine, is_table, no_column, read_table, refuse_fence
 from trainers.text import read_text
 
 MAX_ROW_SIZE, MAX_DEPTH = 16_000_000, 64  # characters and values; levels
@@ -60,8 +60,14 @@ def _values(path: Path, keys: list[str]) -> Iterator[tuple[str, Any]]:
         return _json(text, keys)
     if suffix != ".txt" or keys != ["prompt"] or is_table(text):
         return read_table(text, keys, MAX_ROW_SIZE)
-    lines = enumerate(text.split("\n"), 1)
-    return ((f"line {number}", line.rstrip()) for number, line in lines if line.strip())
+    return _lines(text)
+
+
+def _lines(text: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        refuse_fence(number, line)
+        if line.strip():
+            yield f"line {number}", line.rstrip()
 
 
 def _json(text: str, keys: list[str]) -> Iterator[tuple[str, Any]]:

@@ -48,6 +48,7 @@ def read_table(text: str, keys: Collection[str], max_size: int) -> Iterator[tupl
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise BadLine(start + 1, f"two columns are named {twice[0]!r}")
     for line, cells in records.items():
+        refuse_fence(line, lines[line - 1])
         if all(cell.strip().lower() == name for name, cell in zip(names, cells) if name in keys):
             raise BadLine(line, f"this is a header, and so is line {start + 1}. Delete one")
         if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
@@ -55,6 +56,12 @@ def read_table(text: str, keys: Collection[str], max_size: int) -> Iterator[tupl
             raise BadLine(line, f"{found}. Quote text that holds {separator!r} or a line break")
         # A column with no name is an index, or a margin.
         yield f"line {line}", {name: cell for name, cell in zip(names, cells) if name}
+
+
+def refuse_fence(number: int, line: str) -> None:
+    """A file that was copied from a chat or a README may have come with its code fence."""
+    if line.strip() == "```":
+        raise BadLine(number, "this is a Markdown fence. Delete it, and the one that it pairs with")
 
 
 def no_column(key: str, columns: Collection[str]) -> str:

@@ -95,6 +95,12 @@ def test_a_prompt_that_ends_in_the_word_prompt_is_no_header(tmp_path):
     assert read(tmp_path, "p.txt", "\n".join(prompts)) == [{"prompt": p} for p in prompts]
 
 
+def test_a_fence_inside_a_quoted_prompt_is_text(tmp_path):
+    assert read(tmp_path, "p.csv", 'prompt\n"Fix:\n```\nx\n```\n"') == [
+        {"prompt": "Fix:\n```\nx\n```\n"}
+    ]
+
+
 def test_indented_code_in_a_tsv_is_one_prompt(tmp_path):
     rows = read(tmp_path, "p.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"\n')
     assert rows == [{"id": "1", "prompt": "def f():\n\treturn 1"}]
@@ -136,6 +142,8 @@ BROKEN = [
     ("p.jsonl", "[" * 100_000, "line 1: .*64 levels"),
     ("p.txt", "a\n" + "b" * 16_000_001, "line 2: .*limit"),
     ("p.csv", "prompt\n" + "b" * 16_000_001, "line 2: .*limit"),
+    ("p.csv", "```csv\nprompt\na\n```\n", "line 4: .*Markdown fence"),
+    ("p.txt", "```text\na\n```\nHope this helps!", "line 3: .*Markdown fence"),
     ("p.txt", "\n\n", "no prompts"),
     ("p.parquet", "PAR1", "not a whole Parquet"),
     ("p.jsonl.gz", gzip.compress(b'"a"' * 99)[:-9], "not a whole gzip"),
