@@ -64,12 +64,12 @@ def _run(options: argparse.Namespace) -> int:
     except WorkerError as error:
         # A worker's traceback helps with a fault, but not with bad input.
         message = str(error.__cause__ if isinstance(error.__cause__, DataProtoError) else error)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
             raise
         message = (
-            f"{error}. Install the extra {extra!r}: run pip install '.[{extra}]' in a clone of "
-            "dataproto."
+            f"This needs {error.name}, which cannot be imported ({error}). Install the extra "
+            f"{extra!r}: run pip install '.[{extra}]' in a clone of dataproto."
         )
     except MemoryError:
         message = "Out of memory. Lower batch_size or response_tokens, or give a smaller file."

@@ -26,9 +26,12 @@ _CHARTS = {
     "Entropy (nats a token)": {"entropy": "response/entropy"},
     "Throughput (tokens a second)": {"tokens": "tokens/per_second"},
     "Response tokens": {name: f"response/tokens/{name}" for name in ("p50", "p90", "p99", "max")},
+    "The learner's wait (seconds)": {"wait": "stream/wait", "whole step": "time/step"},
+}
+# These are shown if they are ever above zero. A step that lacks a key had none.
+_COUNTS = {
     "Staleness (steps)": {"mean": "staleness/mean", "max": "staleness/max"},
     "Rejected groups": {"rejected": "stream/rejected"},
-    "The learner's wait (seconds)": {"wait": "stream/wait", "whole step": "time/step"},
     "Failed rewards": {"retries": "queue/retries", "fallbacks": "queue/fallbacks"},
 }
 _BY_SOURCE = "reward/mean/by/"
@@ -70,6 +73,10 @@ def write_report(folder: RunFolder) -> Path:
 def _page(name: str, settings: dict[str, Any], log: Log, samples: Log, timeline: str) -> str:
     best = next((int(r["val/best_step"]) for r in reversed(log) if "val/best_step" in r), None)
     charts = [_lines(title, keys, log, best) for title, keys in _CHARTS.items()]
+    for title, keys in _COUNTS.items():
+        if any(record.get(key) for record in log for key in keys.values()):
+            zeros = dict.fromkeys(keys.values(), 0)
+            charts.append(_lines(title, keys, [zeros | record for record in log], best))
     rewards = "".join(_lines(title, keys, log, best) for title, keys in _reward_charts(log))
     shown = {samples[0]["step"], best, samples[-1]["step"]} if samples else set()
     columns = [*dict.fromkeys(["step", "prompt", "response", "reward", *chain(*samples)])]
@@ -170,10 +177,8 @@ def _phases(log: Log) -> str:
     keys = dict.fromkeys(key for record in log for key in record if key.startswith("rank_time/"))
     seconds: dict[str, dict[int, float]] = {}
     for key in keys:
-        (phase, _, number), values = (
-            key.partition("/")[2].rpartition("/"),
-            _series(log, key).values(),
-        )
+        phase, _, number = key.removeprefix("rank_time/").rpartition("/")
+        values = _series(log, key).values()
         seconds.setdefault(phase, {})[int(number)] = sum(values) / len(values)
     if not seconds:
         return "<p>No times are logged yet.</p>"
@@ -207,6 +212,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def cell(value: Any) -> str:
         return html.escape(f"{value:.4g}" if isinstance(value, float) else str(value))
 
-    head = "".join(f"<th>{name}</th>" for name in header)
+    head = "".join(f"<th>{cell(name)}</th>" for name in header)
     body = "".join(f"<tr>{''.join(f'<td>{cell(v)}</td>' for v in row)}</tr>" for row in rows)
     return f"<table><tr>{head}</tr>{body}</table>"
