@@ -125,7 +125,9 @@ def wandb_steps(file):
         record += data[at + 7 : end]
         if data[at + 6] in (1, 4):  # a whole record, or its last piece
             items, record = Record.FromString(record).history.item, b""
-            yield from (json.loads(i.value_json) for i in items if "step" in (i.key, *i.nested_key))
+            row = {item.key or item.nested_key[0]: item.value_json for item in items}
+            if "reward/mean" in row:  # A step's histograms are in a row of their own.
+                yield json.loads(row["step"])
         at = end if -end % 32768 >= 7 else end + -end % 32768
 
 
