@@ -1,16 +1,14 @@
-"""Asynchronous GRPO in miniature: a slow generator, a flaky verifier, a filter and a learner.
-
-The policy is one number, the logit of answering rightly.
-"""
+"""Asynchronous GRPO for a policy of one logit: `python examples/async_grpo.py [ray|local]`."""
 
 import asyncio
+import json
 import random
 import sys
 
 import torch
 
 from controller import Dispatch, Execute, Stream, Worker, WorkerGroup, register
-from dataproto import DataProto, MetricAccumulator
+from dataproto import DataProto, reduce_metrics
 
 
 class Generator(Worker):
@@ -49,30 +47,24 @@ class Learner(Worker):
         return self.logit
 
 
-def train(backend="ray", prompts=120):
-    def prompt_at(i):
-        return DataProto(None, {"prompt": [f"question {i}"]}) if i < prompts else None
-
-    def rollout(prompt):
-        answers = generator.generate.submit(prompt)
-        return answers.union(verifier.score.submit(answers))
-
-    def has_signal(group):
-        return bool(group.select(["advantage"]).get().batch["advantage"].any())
-
-    with (
-        WorkerGroup(Generator, 2, backend=backend) as generator,
-        WorkerGroup(Verifier, 2, backend=backend) as verifier,
-        WorkerGroup(Learner, 1, backend=backend) as learner,
-        Stream(prompt_at, rollout, 8, ahead=1, max_staleness=2, keep=has_signal) as stream,
-    ):
-        interval = MetricAccumulator()
-        for batch in stream:  # a future: the rows go from worker to worker
-            interval.add(batch.get_metrics().merge(learner.update.submit(batch).get_metrics()))
-            generator.load.submit(learner.weights.submit())
-            yield interval.flush()
+def rollout(prompt):
+    answers = generator.generate.submit(prompt)
+    return answers.union(verifier.score.submit(answers))
 
 
-if __name__ == "__main__":
-    for step, metrics in enumerate(train(*sys.argv[1:2]), 1):
-        print(step, {key: round(value, 2) for key, value in metrics.items()})
+def has_signal(group):
+    return bool(group.select(["advantage"]).get().batch["advantage"].any())
+
+
+prompts = {i: DataProto(None, {"prompt": [f"question {i}"]}) for i in range(120)}
+backend = sys.argv[1] if sys.argv[1:] else "ray"
+with (
+    WorkerGroup(Generator, 2, backend=backend) as generator,
+    WorkerGroup(Verifier, 2, backend=backend) as verifier,
+    WorkerGroup(Learner, 1, backend=backend) as learner,
+    Stream(prompts.get, rollout, 8, ahead=1, max_staleness=2, keep=has_signal) as stream,
+):
+    for batch in stream:  # a future: the rows go from worker to worker
+        metrics = batch.get_metrics().merge(learner.update.submit(batch).get_metrics())
+        generator.load.submit(learner.weights.submit())
+        print(json.dumps(reduce_metrics(metrics)))

@@ -4,7 +4,7 @@
     python examples/fsdp.py --workers 2 --gpus   # NCCL, with a GPU for each worker
 
 The driver tells each rank the call's token count and gives all ranks equally many micro-batches, so
-the only collectives are those of FSDP and of its gradients' norm.
+the only collectives are FSDP's own.
 """
 
 import argparse
@@ -76,8 +76,6 @@ class Learner(Worker):
             loss = torch.where(mask, losses, 0).sum() / data.total("response_mask")
             (loss * self.world_size).backward()  # FSDP takes the mean over ranks, not the sum.
             out.metrics.add("loss", losses, mask=mask)
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=10.0)
-        out.metrics.add("grad_norm", norm)  # a DTensor
         self.optimizer.step()
         return out
 
@@ -88,11 +86,11 @@ class Learner(Worker):
 
 
 @contextmanager
-def start(workers, use_gpus=False):
+def start(role, workers, use_gpus=False):
     """The ranks meet through a file, which opens no port. On several nodes, give them "env://"."""
     with tempfile.TemporaryDirectory() as folder:
         args = Path(folder, "store").as_uri(), use_gpus
-        with WorkerGroup(Learner, workers, args=args, gpus=int(use_gpus), timeout=120) as group:
+        with WorkerGroup(role, workers, args=args, gpus=int(use_gpus), timeout=120) as group:
             yield group
 
 
@@ -101,6 +99,6 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--gpus", action="store_true")
     options = parser.parse_args()
-    with start(options.workers, options.gpus) as learner:
+    with start(Learner, options.workers, options.gpus) as learner:
         for step in range(1, 11):
             print(step, reduce_metrics(learner.update(make_batch(13), max_tokens=24).metrics))

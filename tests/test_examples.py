@@ -1,16 +1,21 @@
+import json
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
+from controller import Dispatch, register
 from dataproto import reduce_metrics
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_async_example_learns_within_its_staleness_bound():
-    log = list(runpy.run_path(str(EXAMPLES / "async_grpo.py"))["train"]("local"))
+def test_the_async_example_learns_within_its_staleness_bound(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["async_grpo.py", "local"])
+    runpy.run_path(str(EXAMPLES / "async_grpo.py"))
+    log = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     # The example draws unseeded numbers, so each margin is many standard deviations.
     assert log[0]["reward"] < 0.55 < 0.7 < max(row["reward"] for row in log)
     assert max(row["max_staleness"] for row in log) in (1, 2)
@@ -20,9 +25,24 @@ def test_the_async_example_learns_within_its_staleness_bound():
 
 def check_fsdp_against_one_process(workers, use_gpus):
     example = runpy.run_path(str(EXAMPLES / "fsdp.py"))
+
+    class Watched(example["Learner"]):
+        @register(
+            Dispatch.mesh("actor"), balance="attention_mask", totals=["response_mask"], pad=True
+        )
+        def watched_update(self, data, max_tokens):
+            with profile(activities=[ProfilerActivity.CPU]) as seen:
+                out = self.update(data, max_tokens)
+            self.called = {event.key for event in seen.key_averages()}
+            return out
+
+        @register(Dispatch.ONE_TO_ALL)
+        def collectives(self):
+            return {name for name in self.called if name.startswith("c10d::")}
+
     model = example["make_model"]()
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    with example["start"](workers, use_gpus) as group:
+    with example["start"](Watched, workers, use_gpus) as group:
         # One micro-batch, several, about one a row, and a rank with no rows.
         for rows, max_tokens in [(13, 1000), (13, 30), (7, 12), (1, 12)]:
             data = example["make_batch"](rows)
@@ -33,12 +53,13 @@ def check_fsdp_against_one_process(workers, use_gpus):
             loss.backward()
             optimizer.step()
 
-            found = reduce_metrics(group.update(data, max_tokens).metrics)
+            found = reduce_metrics(group.watched_update(data, max_tokens).metrics)
             wanted = [parameter.grad for parameter in model.parameters()]
             joined = [torch.cat(shards) for shards in zip(*group.gradients())]
             torch.testing.assert_close(joined, wanted, rtol=1e-4, atol=1e-6)
-            norm = torch.cat([gradient.flatten() for gradient in wanted]).norm()
-            assert found == pytest.approx({"loss": loss.item(), "grad_norm": norm.item()}, rel=1e-4)
+            assert found == pytest.approx({"loss": loss.item()}, rel=1e-4)
+            fsdps = {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}
+            assert group.collectives() == [fsdps] * workers
 
 
 @pytest.mark.parametrize("workers", [2, 3])
