@@ -14,6 +14,7 @@ from tests.trainers.test_train import FIXTURES
 from trainers.ppo import Trainer
 
 TINY = {"batch_size": 16, "algorithm": "grpo", "validate_every": 2, "checkpoint_every": 2}
+TINY |= {"workers": 1}
 
 
 @pytest.fixture(scope="module")

@@ -80,13 +80,13 @@ def test_a_resume_and_a_restart_change_nothing(tmp_path, monkeypatch, settings):
     assert train(tmp_path / "run", *options, steps=1, **settings) == 0
     step, calls = Trainer.step, []
 
-    def die_in_the_third(trainer, batch):
+    def die_in_the_second(trainer, batch):
         calls.append(batch)
         if len(calls) == 2:
             raise WorkerDiedError("Rank 0 died.")
         return step(trainer, batch)
 
-    monkeypatch.setattr(Trainer, "step", die_in_the_third)
+    monkeypatch.setattr(Trainer, "step", die_in_the_second)
     assert train(tmp_path / "run", "--resume", steps=6) == 0
     assert without_times(tmp_path / "run") == without_times(tmp_path / "whole")
 
@@ -106,7 +106,10 @@ def test_groups_of_equal_rewards_are_replaced_and_still_measured(tmp_path):
 
 
 def test_with_a_larger_bound_each_prompt_is_a_unit(tmp_path):
-    assert train(tmp_path / "run", steps=2, ahead=1, max_staleness=3, batch_size=4) == 0
+    assert (
+        train(tmp_path / "run", steps=2, ahead=1, max_staleness=3, batch_size=4, validate_every=0)
+        == 0
+    )
     units = (tmp_path / "run/checkpoints/step-000002/units").iterdir()
     assert [len(DataProto.load_from_disk(path)) for path in units] == [1] * 4
 

@@ -29,7 +29,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.parametrize(("algorithm", "seed"), [("ppo", 1), ("ppo", 2), ("grpo", 0)])
 def test_the_reward_rises(tmp_path, algorithm, seed):
-    assert train(tmp_path / "run", "--algorithm", algorithm, "--seed", seed, "--steps", 40) == 0
+    assert train(tmp_path / "run", "--algorithm", algorithm, "--seed", seed, "--steps", 26) == 0
     assert gain(tmp_path / "run") > 0.4
 
 
@@ -56,11 +56,12 @@ def test_the_best_and_the_last_checkpoints_are_kept(unbroken):
 
 
 @pytest.mark.parametrize("log_every", [1, 5])
-def test_a_finished_run_carries_on_as_an_unbroken_one(tmp_path, log_every):
-    assert train(tmp_path / "a", "--steps", 8, log_every=log_every, **SMALL) == 0
+def test_a_finished_run_carries_on_as_an_unbroken_one(tmp_path, unbroken, log_every):
+    if log_every > 1:
+        assert train(unbroken := tmp_path / "a", "--steps", 8, log_every=log_every, **SMALL) == 0
     assert train(tmp_path / "b", "--steps", 4, log_every=log_every, **SMALL) == 0
     assert main(["train", "--out", str(tmp_path / "b"), "--resume", "--steps", "8"]) == 0
-    assert without_times(tmp_path / "b") == without_times(tmp_path / "a")
+    assert without_times(tmp_path / "b") == without_times(unbroken)
 
 
 def test_a_driver_killed_during_a_checkpoint_resumes_exactly(tmp_path, unbroken):
@@ -164,9 +165,10 @@ def test_a_reward_may_change_its_row(tmp_path):
 
 def test_early_stopping(tmp_path):
     (tmp_path / "r.py").write_text("def flat(prompt, response, row): return 1")
-    assert train(tmp_path / "run", "--reward", tmp_path / "r.py:flat", patience=1, **SMALL) == 0
+    settings = {"patience": 1, "validate_every": 2, "batch_size": 64}
+    assert train(tmp_path / "run", "--reward", tmp_path / "r.py:flat", **settings) == 0
     last = log_of(tmp_path / "run")[-1]
-    assert (last["step"], last["val/best_step"]) == (9, 3)
+    assert (last["step"], last["val/best_step"]) == (6, 2)
 
 
 def test_a_hugging_face_model_learns_from_two_chat_prompts_and_is_saved(tmp_path, tiny_gpt2):

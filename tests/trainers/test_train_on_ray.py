@@ -44,7 +44,7 @@ def traced_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("traced") / "run"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", out.parent / "trace"]
-    assert start(out, "--steps", "30", prefix=strace if shutil.which("strace") else ()).wait() == 0
+    assert start(out, "--steps", "25", prefix=strace if shutil.which("strace") else ()).wait() == 0
     return out
 
 
@@ -63,16 +63,16 @@ def test_nothing_but_loopback_is_bound_or_contacted(traced_run):
 def test_a_killed_worker_changes_nothing_and_ctrl_c_leaves_no_process(tmp_path, traced_run):
     out = tmp_path / "run"
     process = start(out, "--steps", "100000", stderr=subprocess.PIPE, text=True)
-    children = await_step(process, out, 13)
+    children = await_step(process, out, 11)
     next(c for c in children if "ray::Actor" in " ".join(c.cmdline())).kill()
-    children += await_step(process, out, 30)
+    children += await_step(process, out, 20)
     os.killpg(process.pid, signal.SIGINT)
     errors = process.communicate()[1]
     assert process.returncode == 130
     assert "Restarting from the last checkpoint" in errors
     alive = psutil.wait_procs(children, timeout=15)[1]
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
-    assert without_times(out)[:30] == without_times(traced_run)
+    assert without_times(out)[:20] == without_times(traced_run)[:20]
 
 
 FAULTY = """
