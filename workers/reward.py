@@ -93,9 +93,8 @@ class Reward(Worker):
         cases, metrics = _cases(data), Metrics()
         with metrics.timer("time/reward"):
             results = [self._call(case) for case in cases]
-            # No `async` method does this, or a plain function would run in the worker's event loop.
             if any(map(inspect.isawaitable, results)):
-                results = self._runner.run(self._await_all(cases, results))
+                results = self._runner.run(_await_all(self.function, cases, results))
         return self._scored(cases, results, metrics)
 
     def fall_back(self, data: DataProto, score: float, reason: str) -> DataProto:
@@ -125,33 +124,10 @@ class Reward(Worker):
     def _call(self, case: _Case) -> Any:
         row = copy.deepcopy(case.row)  # The rows of one prompt share it, and it may be changed.
         keywords = verl_arguments(self._keywords, case.response, row)
-        with self._running(case):
+        with _running(self.function, case):
             if keywords:
                 return self.function(**keywords)
             return self.function(case.prompt, case.response, row)
-
-    async def _await_all(self, cases: list[_Case], results: list[Any]) -> list[Any]:
-        async def finish(case: _Case, result: Any) -> Any:
-            with self._running(case):
-                return await result if inspect.isawaitable(result) else result
-
-        # All finish before one raises, so that none is left on the loop for the next call.
-        finished = await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
-        for each in finished:
-            if isinstance(each, DataProtoError):
-                raise each
-        return finished
-
-    @contextmanager
-    def _running(self, case: _Case) -> Iterator[None]:
-        # So that a function which draws random numbers gives the same on any rank, and on resume.
-        for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed_with(int(case.seed))
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            where = _line_in(self.function, error)
-            raise case.error(f"raised {type(error).__name__}: {error} ({where})") from error
 
 
 class AsyncReward(Reward):
@@ -168,8 +144,35 @@ class AsyncReward(Reward):
     async def score(self, data: DataProto) -> DataProto:  # type: ignore[override]
         """As `Reward.score`, but with no `time/reward`, since the rows' times overlap."""
         cases = _cases(data)
-        results = await self._await_all(cases, [self._call(case) for case in cases])
+        results = await _await_all(self.function, cases, [self._call(case) for case in cases])
         return self._scored(cases, results, Metrics())
+
+
+# This is no method of `Reward`, since any async method, even a private one, makes Ray run all of a
+# worker's calls in an event loop. Neither `score` nor the user's function could then run a loop.
+async def _await_all(function: RewardFunction, cases: list[_Case], results: list[Any]) -> list[Any]:
+    async def finish(case: _Case, result: Any) -> Any:
+        with _running(function, case):
+            return await result if inspect.isawaitable(result) else result
+
+    # All finish before one raises, so that none is left on the loop for the next call.
+    finished = await asyncio.gather(*map(finish, cases, results), return_exceptions=True)
+    for each in finished:
+        if isinstance(each, DataProtoError):
+            raise each
+    return finished
+
+
+@contextmanager
+def _running(function: RewardFunction, case: _Case) -> Iterator[None]:
+    # So that a function which draws random numbers gives the same on any rank, and on resume.
+    for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed_with(int(case.seed))
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        where = _line_in(function, error)
+        raise case.error(f"raised {type(error).__name__}: {error} ({where})") from error
 
 
 def _cases(data: DataProto) -> list[_Case]:
