@@ -22,20 +22,23 @@ class Scoring:
         self._rows_fail_alone = bool(
             config.reward_timeout or config.reward_retries or config.reward_fallback is not None
         )
-        self.role = AsyncReward if self._is_async and self._rows_fail_alone else Reward
+        # A `Reward` awaits one piece at a time, which is enough only if that is its whole share.
+        has_many_pieces = self._rows_fail_alone or config.ahead or config.filter_groups
+        self.role = AsyncReward if self._is_async and has_many_pieces else Reward
+        self._slots = (config.ahead + 1) * config.batch_size if self.role is AsyncReward else 1
 
     def submit(self, group: WorkerGroup, responses: DataProtoFuture, rows: int) -> DataProtoFuture:
         """Score `responses`, of which there are `rows`."""
         config = self._config
         if self._rows_fail_alone:
             queue = Dispatch.queue(
-                slots=config.batch_size if self._is_async else 1,
+                slots=self._slots,
                 retries=config.reward_retries,
                 timeout=config.reward_timeout,
                 fallback=self._give_up,
             )
         elif self._is_async:  # A worker awaits all the rows of a piece at once.
-            queue = Dispatch.queue(math.ceil(rows / config.workers))
+            queue = Dispatch.queue(math.ceil(rows / config.workers), slots=self._slots)
         else:
             queue = Dispatch.queue(math.ceil(config.batch_size / config.workers / _PIECES_A_WORKER))
         return group.score.options(dispatch_mode=queue).submit(responses)

@@ -1,10 +1,15 @@
 """Rewards that fail, and rewards by source."""
 
+import asyncio
 import json
 
 import pytest
 
+from controller import WorkerGroup
+from dataproto import DataProto
 from tests.trainers.runs import log_of, train
+from trainers.config import Config
+from trainers.scoring import Scoring
 
 FAILS = """
 tries = []
@@ -45,6 +50,26 @@ def test_without_a_fallback_the_row_stops_the_run_and_is_named(tmp_path, capsys)
     assert "for the prompt 'never'" in said and "set reward_fallback" in said
     assert train(tmp_path / "run", "--resume", reward_fallback=0) == 0
     assert log_of(tmp_path / "run")[0]["reward/mean"] == 0.5
+
+
+def test_on_ray_an_async_reward_awaits_the_rows_of_several_units_at_once():
+    meeting = asyncio.Barrier(4)
+
+    async def reward(prompt, response, row):
+        await asyncio.wait_for(meeting.wait(), 30)
+        return 1
+
+    rows = {"prompt": ["p"] * 2, "response": ["r"] * 2, "row": [{}] * 2, "seed": [0, 1]}
+    unit = DataProto(None, rows)
+    scorings = [
+        Scoring(Config(workers=1, **settings), reward, None)
+        for settings in ({"ahead": 1}, {"filter_groups": True})
+    ]
+    [role] = {scoring.role for scoring in scorings}
+    with WorkerGroup(role, 1, args=(reward,)) as group:
+        for scoring in scorings:
+            futures = [scoring.submit(group, unit, 2) for _ in range(2)]
+            assert [future.get().batch["scores"].tolist() for future in futures] == [[1, 1]] * 2
 
 
 def test_the_reward_is_logged_by_source_in_training_and_validation(tmp_path):
