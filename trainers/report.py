@@ -46,7 +46,7 @@ h1 { margin-bottom: 0; } h2 { margin-top: 1.6em; font-size: 1.15em; }
 .facts, .charts { display: grid; gap: 12px; }
 .facts { grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); margin: 1em 0; }
 .facts div { background: #f1f4f8; border-radius: 6px; padding: .6em 1em; }
-.facts b { display: block; font-size: 1.4em; }
+.facts b { display: block; font-size: 1.25em; }
 .charts { grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); }
 svg { width: 100%; height: auto; }
 table { border-collapse: collapse; width: 100%; }
@@ -89,8 +89,8 @@ def _page(name: str, settings: dict[str, Any], log: Log, samples: Log, timeline:
 <div class="facts">{_facts(log, settings, best)}</div>
 <div class="charts">{"".join(charts)}</div>
 {"<p>A dotted line marks the best step.</p>" if best else ""}
-{rewards and f'<h2>Reward by source and by key</h2><div class="charts">{rewards}</div>'}
 <h2>Timeline of one step</h2>{timeline}
+{rewards and f'<h2>Reward by source and by key</h2><div class="charts">{rewards}</div>'}
 <h2>Time by phase and rank</h2>{_phases(log)}
 <h2>Sample responses</h2>
 {_table(columns, ([s.get(key, "") for key in columns] for s in samples if s["step"] in shown))}
