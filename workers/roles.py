@@ -195,7 +195,7 @@ class Generator(SamplingRole):
         """As `Actor.generate`, in pieces that go to whichever worker is free."""
         return self.infer("generate", data, self._sample)
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, copy=False)
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         """Take up what `Actor.weights` returned."""
         self.model.load_state_dict(weights)
