@@ -66,5 +66,6 @@ with (
 ):
     for batch in stream:  # a future: the rows go from worker to worker
         metrics = batch.get_metrics().merge(learner.update.submit(batch).get_metrics())
-        generator.load.submit(learner.weights.submit())
+        loaded = generator.load.submit(learner.weights.submit())
         print(json.dumps(reduce_metrics(metrics)))
+    loaded.get()  # before the groups close
