@@ -39,7 +39,8 @@ class RayBackend:
         ensure_ray()
         self._store = store_of(ray_session())
         self.store: Store = self._store
-        self.nodes: Sequence[Node] = []
+        self._nodes: list[Node] = []
+        self.nodes: Sequence[Node] = self._nodes
         self._placement, self._env = placement, {name: str(value) for name, value in env.items()}
         self._actors: list[Any] = []
         self._reservation: Reservation | None = None
@@ -64,7 +65,7 @@ class RayBackend:
         found = self._manage(deadline, [(actor, "locate") for actor in self._actors])
         order = environment.rank_order(found)
         self._actors, found = [self._actors[i] for i in order], [found[i] for i in order]
-        self.nodes = [location.node for location in found]
+        self._nodes[:] = [location.node for location in found]
         self._store.attach(self, self.nodes)
         [port] = self._manage(deadline, [(self._actors[0], "reserve_port", found[0].address)])
         ranks = [(variables, pickled) for variables in environment.environments(found, port)]
@@ -102,6 +103,13 @@ class RayBackend:
         ray.kill(self._actors[rank])
         self._actors[rank] = self._remake(rank)
         self._servers[rank], self._sent[rank] = _server(self._actors[rank]), 0
+
+        def note_the_node(found: concurrent.futures.Future[Any]) -> None:
+            if found.exception() is None:  # If the old node was lost, this is another.
+                self._nodes[rank] = found.result().node
+
+        located = self._actors[rank].dataproto_manage.remote("locate")
+        located.future().add_done_callback(note_the_node)
 
     def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
         return getattr(self._actors[rank], direct_name(role, method)).remote

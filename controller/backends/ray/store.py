@@ -96,7 +96,8 @@ class RayStore:
             options = {
                 "num_cpus": 0,
                 "max_restarts": -1,
-                "scheduling_strategy": NodeAffinitySchedulingStrategy(str(node), soft=True),
+                # With soft=True, Ray 2.61 can put it on the driver's node though its own is there.
+                "scheduling_strategy": NodeAffinitySchedulingStrategy(str(node), soft=False),
             }
             paths = tuple(DriverPaths.here(str(self.node), {}))
             cutter = self._cutters[node] = (

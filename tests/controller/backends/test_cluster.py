@@ -68,7 +68,7 @@ def sum_of_ranks(worker):
 
 def assert_cuts_are_right(group):
     """Rows and columns that are read on another node than their own are cut where they lie."""
-    wide = tensors(a=torch.rand(12, 50_000), b=torch.rand(12, 50_000))
+    wide = tensors(cost=torch.arange(12) % 5, a=torch.rand(12, 50_000), b=torch.rand(12, 50_000))
     data = make(range(12)).union(wide)
     future = group.rows.submit(echo, data)
     rows = [11, 0, 0, 7, 3]
