@@ -18,7 +18,8 @@ from controller.transport.reads import LastGathered
 from controller.worker import Worker
 
 # The body, then the reply. Ray stores them in this order, so a reply vouches for its body.
-Served = tuple[Packed | None, Packed]
+# A body that is absent, or rides in the reply, is empty bytes, which Ray stores quicker than None.
+Served = tuple[Packed, Packed]
 Meshes = dict[str, tuple[int, bool]]
 
 
@@ -64,7 +65,7 @@ class Host:
                 result = await _within_timeout(result, inbox)
             body, reply = self._answer(envelope, inbox, result, start)
             # The next call may change the worker's memory before Ray has stored this answer.
-            return body and detached(body), detached(reply)
+            return detached(body), detached(reply)
         except (Exception, asyncio.CancelledError) as error:
             return self._failure(envelope, inbox, error, start)
 
@@ -93,7 +94,7 @@ class Host:
         header, body = inbox.answer(result if envelope.is_collected else None)
         timing = _timing(inbox, start, body)
         if isinstance(body, bytes):
-            return None, pack(Reply(header, body, _is_in_process_group(), timing))
+            return b"", pack(Reply(header, body, _is_in_process_group(), timing))
         return body, pack(Reply(header, None, _is_in_process_group(), timing))
 
     def _failure(
@@ -109,7 +110,7 @@ class Host:
         text = "".join(traceback.format_exception(error))
         failure = Failure(cause, summary, text, packed, bool(inbox and inbox.written()))
         timing = None if inbox is None else _timing(inbox, start, b"")
-        return None, pack(Reply(failure, None, _is_in_process_group(), timing))
+        return b"", pack(Reply(failure, None, _is_in_process_group(), timing))
 
     def _run_on_own_loop(self, result: Awaitable[Any]) -> Any:
         # One loop for the worker's life, in a thread, since the caller may be in a loop of its own.

@@ -85,7 +85,7 @@ class LocalBackend:
             self._sent.popleft()
             with acting_as(rank, len(self._hosts)), self._states[rank].entered():
                 body, reply = self._hosts[rank].serve(envelope, message)
-            on_reply(self.store.put(reply), body and self.store.put(body))
+            on_reply(self.store.put(reply), self.store.put(body))
         except BaseException:
             on_reply(_INTERRUPTED, None)  # The schedule ignores a second answer.
             raise

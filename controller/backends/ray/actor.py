@@ -65,8 +65,8 @@ def _shell() -> dict[str, Any]:
 
 
 def _async_server() -> Callable[..., Any]:
-    async def dataproto_serve(self: Any, position: int, arguments: list[Any]) -> Any:
-        return await self._process.serve_async(position, arguments)
+    async def dataproto_serve(self: Any, *arguments: Any) -> Any:
+        return await self._process.serve_async(*arguments)
 
     return dataproto_serve
 

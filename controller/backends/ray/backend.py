@@ -80,9 +80,7 @@ class RayBackend:
         self, rank: int, envelope: Envelope, message: Sequence[Handle], on_reply: OnReply
     ) -> None:
         self.check()
-        arguments = bundled(envelope, message)
-        if self._is_async:
-            arguments = [self._sent[rank], arguments]
+        arguments = bundled(self._sent[rank], envelope, message, self._is_async)
         body, reply = self._servers[rank].remote(*arguments)
         self._sent[rank] += 1
 

@@ -18,11 +18,18 @@ from controller.transport.store import Handle
 from dataproto.transit import record_as
 
 
-def bundled(envelope: Envelope, message: Sequence[Handle]) -> list[Any]:
-    """A message as a task's arguments. Ray's cost is by the argument, so all bytes go in one."""
+def bundled(
+    position: int, envelope: Envelope, message: Sequence[Handle], is_async: bool
+) -> list[Any]:
+    """A process's message number `position`, as a task's arguments.
+
+    Ray's cost is by the argument, and least for bytes, so all but the references go in one.
+    """
     inline = [each if isinstance(each, bytes) else None for each in message]
     refs = [each for each in message if not isinstance(each, bytes)]
-    return [marshal.dumps((tuple(envelope), inline)), *refs]
+    first = marshal.dumps((position, tuple(envelope), inline))
+    # Ray starts whichever async task has its arguments first, but does not look inside a list.
+    return [first, refs] if is_async and refs else [first, *refs]
 
 
 class Process:
@@ -48,27 +55,26 @@ class Process:
         record_as(int(variables["RANK"]))
         self.host = Host(lambda: pickle.loads(classes), _resolve)
 
-    def serve(self, *arguments: Any) -> Served:
-        return self.host.serve(*_unbundled(*arguments))
+    def serve(self, first: bytes, *fetched: Any) -> Served:
+        _, envelope, inline = marshal.loads(first)
+        return self.host.serve(Envelope(*envelope), _filled_in(inline, fetched))
 
-    async def serve_async(self, position: int, arguments: list[Any]) -> Served:
-        """Calls may overlap, but start in order.
-
-        Ray would start whichever has its arguments first, so they come wrapped in a list.
-        """
+    async def serve_async(self, first: bytes, refs: Sequence[Any] = ()) -> Served:
+        """Calls may overlap, but start in order."""
+        position, envelope, inline = marshal.loads(first)
         async with self._progress:
             await self._progress.wait_for(lambda: self._started == position)
             try:
-                arguments = [await a if isinstance(a, ray.ObjectRef) else a for a in arguments]
+                fetched = [await ref for ref in refs]
             finally:
                 self._started += 1
                 self._progress.notify_all()
-        return await self.host.serve_async(*_unbundled(*arguments))
+        return await self.host.serve_async(Envelope(*envelope), _filled_in(inline, fetched))
 
 
-def _unbundled(inline: bytes, *fetched: Any) -> tuple[Envelope, list[Any]]:
-    (envelope, message), rest = marshal.loads(inline), iter(fetched)
-    return Envelope(*envelope), [next(rest) if each is None else each for each in message]
+def _filled_in(inline: Sequence[bytes | None], fetched: Sequence[Any]) -> list[Any]:
+    rest = iter(fetched)
+    return [next(rest) if each is None else each for each in inline]
 
 
 def _resolve(value: Any) -> Any:
