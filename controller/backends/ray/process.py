@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import ray
 
 from controller.backends.host import Host, Served
@@ -37,6 +38,7 @@ class Process:
         self._node = ray.get_runtime_context().get_node_id()
         sys.path[:] = DriverPaths(*paths).for_worker(self._node)
         self._started, self._progress = 0, asyncio.Condition()
+        _keep_freed_memory()
 
     def locate(self) -> Location:
         return Location(self._node, ray.util.get_node_ip_address(), ray.get_gpu_ids())
@@ -70,6 +72,15 @@ class Process:
                 self._started += 1
                 self._progress.notify_all()
         return await self.host.serve_async(Envelope(*envelope), _filled_in(inline, fetched))
+
+
+def _keep_freed_memory() -> None:
+    """Let one call's shard reuse the pages of the last, rather than fault in new ones.
+
+    glibc keeps free memory up to twice the size of the largest block under 32 MiB that the process
+    has freed (see M_MMAP_THRESHOLD in `man mallopt`). This block is never written to.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _filled_in(inline: Sequence[bytes | None], fetched: Sequence[Any]) -> list[Any]:
