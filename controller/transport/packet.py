@@ -15,6 +15,7 @@ from controller.errors import ResourceError, WorkerError
 from dataproto import DataProtoError, transit
 
 LARGE = 64 << 10  # Below this, a buffer costs less to copy than to keep apart.
+_OUR_MODULES = ("controller.", "dataproto.")
 
 
 class Packet:
@@ -114,8 +115,11 @@ class _Pickler(cloudpickle.Pickler):
             return transit.reduce_tensor(obj)
         if kind is TensorDict:
             return transit.reduce_tensordict(obj)
-        if kind is type and obj.__module__.startswith(("controller.", "dataproto.")):
-            return NotImplemented  # By name, without cloudpickle's slow look at whether it can.
+        # Messages are made of our own named tuples, for which cloudpickle's look-ups are wasted.
+        if kind is type and obj.__module__.startswith(_OUR_MODULES):
+            return NotImplemented
+        if isinstance(obj, tuple) and kind.__module__.startswith(_OUR_MODULES):
+            return obj.__reduce_ex__(5)
         if kind.__name__ in ("ObjectRef", "ActorHandle") and kind.__module__.startswith("ray"):
             # Ray must see these itself, to keep what they refer to alive.
             self.handles.append(obj)
