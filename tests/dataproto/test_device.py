@@ -1,6 +1,7 @@
 """Metrics of `DTensor`s, and copies between devices."""
 
 import json
+import os
 import pickle
 
 import pytest
@@ -36,7 +37,10 @@ def _record_dtensors(rank, folder):
     metrics.add("sharded", DTensor.from_local(own, mesh, [Shard(0)]), reduce="min")
     found = [isinstance(norm, DTensor), reduce_metrics(metrics)]
     (folder / f"{rank}.json").write_text(json.dumps(found))
-    dist.destroy_process_group()
+    dist.barrier()
+    # A device mesh keeps Gloo's threads alive past destroy_process_group, and one that frees a
+    # tensor while Python shuts down aborts the process.
+    os._exit(0)
 
 
 def test_a_dtensor_counts_as_its_full_tensor(tmp_path, monkeypatch):
