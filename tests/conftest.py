@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.module in alone)
 
 
-@pytest.fixture(scope="module", params=["local", "ray"])
+@pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.ray)])
 def backend(request):
     """Groups on "ray" share the Ray that the first of them starts."""
     return request.param
