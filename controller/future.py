@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import functools
 import logging
 import queue
 import weakref
@@ -58,8 +59,6 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
     ```
     """
 
-    _calls: Sequence[Call]
-
     def __init__(
         self,
         source: Call | Result | Callable[..., Result],
@@ -71,8 +70,8 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
         self._known = source if isinstance(source, Result) else None
         # A derived future's result is a step on its inputs' batches, taken when it is needed.
         self._derivation = (source, inputs) if callable(source) else None
-        unfinished = (c for each in inputs for c in each._calls if c.has_failed or not c.is_done)
-        self._calls = [self._call] if self._call else list(dict.fromkeys(unfinished))
+        if self._call is not None:
+            self._calls = [self._call]
         self._store: Store = self._call.scheduler.backend.store if self._call else store
 
     # Waiting
@@ -197,11 +196,27 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
     def chunk(self, chunks: int) -> list[DataProtoFuture[T]]:
         """The futures of `DataProto.chunk`: parts whose sizes differ by at most one."""
         count = whole_number("chunks", chunks, 1)
+        slices = functools.cache(transit.even_slices)
 
         def part(number: int) -> DataProtoFuture[T]:
-            return self._narrowed(lambda b: b.take(transit.even_slices(b.length, count)[number]))
+            return DataProtoFuture(
+                lambda batch: batch.take(slices(batch.length, count)[number]), [self], self._store
+            )
 
-        return [part(number) for number in range(count)]
+        parts = [part(number) for number in range(count)]
+        self._derive_when_done(parts)
+        return parts
+
+    def without_metrics(self) -> DataProtoFuture[T]:
+        """The future of the same batch with no metrics, as a replay buffer needs.
+
+        Dropping rows drops no measurement, so a buffer would otherwise keep those of every step.
+
+        ```python
+        buffer = DataProtoFuture.concat([buffer, new.without_metrics()])[-256:]
+        ```
+        """
+        return self._narrowed(StoredBatch.without_metrics)
 
     @staticmethod
     def concat(
@@ -231,6 +246,22 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
         return f"<DataProtoFuture of {methods}: {state}>" if methods else "<DataProtoFuture: done>"
 
     # Private
+
+    @functools.cached_property
+    def _calls(self) -> Sequence[Call]:  # type: ignore[override]
+        """The calls that it waits for. Listing them at each step of a chain would be quadratic."""
+        calls: list[Call] = []
+        pending: list[DataProtoFuture[Any]] = [self]
+        seen = set()
+        while pending:
+            if (future := pending.pop()) in seen:
+                continue
+            seen.add(future)
+            if "_calls" in vars(future):
+                calls += future._calls
+            elif (derivation := future._derivation) is not None:
+                pending += reversed(derivation[1])
+        return [call for call in dict.fromkeys(calls) if call.has_failed or not call.is_done]
 
     async def _get_async(self) -> T:
         loop, is_done = asyncio.get_running_loop(), asyncio.Event()
@@ -280,12 +311,21 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
     def _narrowed(self, step: Callable[[StoredBatch], StoredBatch]) -> DataProtoFuture[T]:
         """A future of less than this one, which frees the rest as soon as it can."""
         future: DataProtoFuture[T] = DataProtoFuture(step, [self], self._store)
-        reference = weakref.ref(future)
-        if future.done():
-            _tidy(reference)
-        else:
-            when_done(future._calls, lambda: TIDIER.run(lambda: _tidy(reference)))
+        self._derive_when_done([future])
         return future
+
+    def _derive_when_done(self, parts: Iterable[DataProtoFuture[Any]]) -> None:
+        """Have futures that are made of this one alone let go of it, once its calls have ended."""
+        references = [*map(weakref.ref, parts)]
+
+        def tidy() -> None:
+            for reference in references:
+                _tidy(reference)
+
+        if self.done():
+            tidy()
+        else:
+            when_done(self._calls, lambda: TIDIER.run(tidy))
 
 
 def wait(

@@ -108,6 +108,9 @@ class StoredBatch:
         schema = self.schema._replace(is_tensordict=False)
         return StoredBatch(schema, self.length, self.locations, Fields(DataProto(), {}))
 
+    def without_metrics(self) -> StoredBatch:
+        return replace(self, fields=self.fields.without_metrics())
+
     def union(self, other: StoredBatch) -> StoredBatch:
         if self.has_columns and other.has_columns and self.length != other.length:
             raise DataProtoError(f"Cannot union batches of {self.length} and {other.length} rows.")

@@ -34,6 +34,11 @@ class Fields(NamedTuple):
         batch = self.batch.select(meta_info_keys=keys)
         return Fields(batch, {k: v for k, v in self.packed.items() if k in batch.meta_info})
 
+    def without_metrics(self) -> Fields:
+        """verl's programs keep theirs in `meta_info`, and those go too."""
+        settings = {k: v for k, v in self.batch.meta_info.items() if not isinstance(v, Metrics)}
+        return Fields(transit.fields_of(settings, Metrics()), self.packed)
+
     def union(self, other: Fields) -> Fields:
         return Fields(self.batch.select().union(other.batch), other.packed | self.packed)
 

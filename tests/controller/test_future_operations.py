@@ -111,6 +111,18 @@ def test_filler_stays_filler_through_row_operations(two):
     assert future.repeat(2, False).get().row_mask.tolist() == [False, True, True, True, True] * 2
 
 
+def test_without_metrics_drops_both_kinds_of_metrics_and_nothing_else(two):
+    padded, _ = pad_dataproto_to_divisor(tensors(x=[5, 6, 7]), 2)
+    padded.meta_info |= {"t": [1], "metrics": {"old": 2}}
+    padded.metrics.add("new", 3)
+    future = two.rows.submit(echo, padded)
+    for out in (future.without_metrics().get(), two.rows(echo, future.without_metrics())):
+        assert (out.metrics, out.meta_info) == ({}, {"t": [1]})
+        assert out.batch["x"][out.row_mask].tolist() == [5, 6, 7]
+    whole = future.get()
+    assert (whole.metrics, whole.meta_info["metrics"]) == ({"new": [3]}, {"old": [2]})
+
+
 def test_an_index_is_taken_as_it_was_and_a_bad_one_raises(two):
     future, index = two.rows.submit(echo, make(range(3))), [2, 0]
     chosen = future[index]
