@@ -30,7 +30,7 @@ class RayStore:
         self.node: Node = ray.get_runtime_context().get_node_id()
         self._session = session
         self._cutters: dict[Node, Any] = {}
-        self._groups: set[object] = set()
+        self._groups: dict[object, Iterable[Node]] = {}  # with their nodes
 
     @property
     def is_running(self) -> bool:
@@ -79,16 +79,17 @@ class RayStore:
 
     def attach(self, group: object, nodes: Iterable[Node]) -> None:
         """Start the cutters that a group will need, since each takes seconds to import torch."""
-        self._groups.add(group)
+        self._groups[group] = nodes
         if len(involved := {self.node, *nodes}) > 1:
             for node in involved:
                 self._cutter(node)
 
     def detach(self, group: object) -> None:
-        self._groups.discard(group)
-        if not self._groups and self.is_running:
-            cutters, self._cutters = self._cutters, {}
-            for cutter in cutters.values():
+        """End the cutters of nodes that no group uses, so that an autoscaler can free those."""
+        self._groups.pop(group, None)
+        used = {node for nodes in self._groups.copy().values() for node in (self.node, *nodes)}
+        for node in self._cutters.copy().keys() - used if self.is_running else ():
+            if cutter := self._cutters.pop(node, None):
                 cutter.__ray_terminate__.remote()  # after the cuts that it still has to make
 
     def _cutter(self, node: Node) -> Any:
