@@ -5,24 +5,33 @@ from torch import Tensor
 
 from dataproto import DataProto
 from trainers.config import Config
+from trainers.scoring import scored_rows
 
 _ROUNDING = 1e-6  # A smaller spread is an artefact, as between 0.1 + 0.2 - 0.3 and 0.
 
 
 def advantages_of(data: DataProto, config: Config) -> DataProto:
-    """The column `advantages`, and for PPO the critic's `returns`."""
-    scores, mask = data.batch["scores"], data.batch["response_mask"]
+    """The column `advantages`, and for PPO the critic's `returns`.
+
+    A row whose reward failed says nothing of its response. It has no advantage, moves no other
+    row's, and leaves the critic's values as they are.
+    """
+    scores, mask, scored = data.batch["scores"], data.batch["response_mask"], scored_rows(data)
     if config.algorithm == "ppo":
-        advantages, returns = gae(scores, data.batch["values"], mask, config.gamma, config.lam)
-        targets = DataProto({"advantages": whiten(advantages, mask), "returns": returns})
+        values = data.batch["values"]
+        advantages, returns = gae(scores, values, mask, config.gamma, config.lam)
+        advantages = whiten(advantages, mask & scored[:, None])
+        returns = torch.where(scored[:, None], returns, values)
+        targets = DataProto({"advantages": advantages, "returns": returns})
     else:
-        targets = DataProto({"advantages": group_relative(scores, data.batch["group"], mask)})
+        advantages = group_relative(scores, data.batch["group"], mask & scored[:, None])
+        targets = DataProto({"advantages": advantages})
     targets.metrics.add("advantages/nonzero", targets.batch["advantages"] != 0, mask=mask)
     return targets
 
 
 def are_equal(values: Tensor) -> bool:
-    return bool(values.double().max() - values.double().min() < _ROUNDING)
+    return not len(values) or bool(values.double().max() - values.double().min() < _ROUNDING)
 
 
 def gae(
@@ -49,6 +58,6 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def group_relative(scores: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
-    """GRPO: each token gets its row's score, whitened among the rows of the same group."""
-    advantages = sum(whiten(scores, groups == group) for group in groups.unique())
+    """GRPO: each token gets its row's score, whitened among its group's unmasked rows."""
+    advantages = sum(whiten(scores, (groups == group) & mask.any(-1)) for group in groups.unique())
     return torch.as_tensor(advantages)[:, None] * mask

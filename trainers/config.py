@@ -28,6 +28,7 @@ class Config:
     ahead: int = 0
     max_staleness: int | None = None
     filter_groups: bool = False
+    filter_key: str | None = None
 
     lr: float = 2e-3
     critic_lr: float = 2e-3

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dataproto import DataProtoError
 from trainers.config import Config
-from trainers.prompts import Row
+from trainers.prompts import Row, with_fields
 from workers import ModelSpec, Reward
 
 _MEDIA = ("images", "videos", "audios")
@@ -16,6 +16,7 @@ _OFTEN_SHOWN = (
     *("system", "system_prompt", "instruction", "input", "context", "documents"),
     *("image", "video", "audio", "chat_template_kwargs"),
 )
+_REQUEST = ("instructions", "system", "tools")  # beside the messages of a request to an API
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 
@@ -81,9 +82,11 @@ class Encoder:
     def _remarks(self, example: Example) -> Iterator[str]:
         tokenizer, (text, tokens, row) = self._tokenizer, example
         prompt, tools = self._prompt(row), self._tools(row)
-        keys = {key.lower() for key in self._config.prompt_key or ()}
-        for name in _OFTEN_SHOWN:
-            if name not in keys and _has(row, name):
+        keys = [key.strip().lower() for key in self._config.prompt_key or ()]
+        nested = [f"{key.rpartition('.')[0]}.{n}" for key in keys if "." in key for n in _REQUEST]
+        columns = Row(with_fields(row, keys))
+        for name in (*_OFTEN_SHOWN, *nested):
+            if name not in keys and _has(columns, name):
                 yield f"The model is not shown the column {name!r}"
         if _has(row, "tools") and tokenizer.encode(prompt)[0] == text:
             yield "The model is not shown the tools: only a chat template that takes them can"

@@ -16,6 +16,7 @@ from trainers.ppo import Trainer
 from trainers.resume import check_resumable
 from trainers.rollouts import Rollouts
 from trainers.run_folder import SAMPLES, TRACE, RunFolder
+from trainers.scoring import Scoring
 from trainers.task import Task
 
 BEST_KEY = "val/reward/mean"
@@ -66,7 +67,6 @@ class Run:
         self.tracker = BestTracker(BEST_KEY, "max", config.patience)
         self.step = self._logged_step = self._idle_steps = 0
         self.best_step: int | None = None
-        self._has_fallen_back = False
         self._samples: list[dict[str, Any]] = []
 
     def run(self, state: dict[str, Any] | None) -> None:
@@ -115,18 +115,11 @@ class Run:
 
     def _remark_on(self, result: DataProto) -> None:
         """Point out a reward that is not working, since the run would go on as if it were."""
-        if "queue/fallbacks" in result.metrics and not self._has_fallen_back:
-            self._has_fallen_back = True
-            reasons = (t.get("reward/failure") for t in result.non_tensor_batch["reward_texts"])
-            say(
-                f"At step {self.step} a response got reward_fallback; the log counts such "
-                f"responses as queue/fallbacks. {next(filter(None, reasons), '')}"
-            )
         self._idle_steps = 0 if any(result.metrics["advantages/nonzero"]) else self._idle_steps + 1
         if self._idle_steps == _IDLE_STEPS:
             say(
                 f"Every advantage has been zero for {_IDLE_STEPS} steps, so the reward teaches "
-                f"nothing: it gives the responses the same score. See {SAMPLES}."
+                f"nothing: it gives the responses the same score, or fails. See {SAMPLES}."
             )
 
     def _is_over(self) -> bool:
@@ -173,7 +166,7 @@ class Run:
         self.folder.save(state, roles, units)
 
     def _restore(self, state: dict[str, Any] | None) -> None:
-        self.trainer.start(self.task.reward, self.task.reward_by)
+        self.trainer.start(Scoring(self.config, self.task.reward, self.task.reward_by, say))
         self._reference = self.trainer.probe_reference() if self.config.model else []
         self.interval.flush()  # Starting up is no part of the first interval's time.
         if state is not None:

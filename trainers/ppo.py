@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -86,7 +85,7 @@ class Trainer:
     def learners(self) -> dict[str, WorkerGroup]:
         return {name: group for name, group in self.groups.items() if name in ("actor", "critic")}
 
-    def start(self, reward: Callable[..., Any], reward_by: str | None = None) -> None:
+    def start(self, scoring: Scoring) -> None:
         config = self.config
         spec = ModelSpec(config.model, config.seed, config.temperature)
         policy = UpdateSettings(
@@ -94,8 +93,7 @@ class Trainer:
         )
         learners = config.workers if config.backend == "ray" else 1  # Local has no collectives.
         where = config.micro_batch_size, "cuda" if config.gpus else "cpu"
-        scoring = Scoring(config, reward, reward_by)
-        self._add("reward", scoring.role, config.workers, 0, reward, reward_by)
+        self._add("reward", scoring.role, config.workers, 0, *scoring.arguments)
         self._score = functools.partial(scoring.submit, self.groups["reward"])
         self._add("actor", Actor, learners, config.gpus, spec, policy, *where)
         self._add("reference", Reference, config.workers, config.gpus, spec, *where)

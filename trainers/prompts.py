@@ -40,10 +40,22 @@ def read_prompts(file: str | Path, keys: Sequence[str] | None = None) -> dict[st
     if not found:
         raise DataProtoError(f"{path} has no prompts.")
     rows = {place: v if isinstance(v, dict) else {"prompt": v} for place, v in found.items()}
-    columns = dict.fromkeys(name for row in rows.values() for name in row)
+    columns = dict.fromkeys(name for row in rows.values() for name in with_fields(row, keys))
     if missing := set(keys) - {name.strip().lower() for name in columns}:
         raise DataProtoError(f"{next(iter(rows))}: {no_column(min(missing), columns)}.")
     return {place: _with_prompt(place, row, keys) for place, row in rows.items()}
+
+
+def with_fields(row: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """The row, and as `column.field` the fields of each object that a dotted key reaches into."""
+    found = dict(row)
+    for name, value in row.items():
+        prefix = f"{name.strip().lower()}."
+        inner = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+        if inner and isinstance(value, dict):
+            for field, item in with_fields(value, inner).items():
+                found.setdefault(f"{name.strip()}.{field}", item)
+    return found
 
 
 def _values(path: Path, keys: list[str]) -> Iterator[tuple[str, Any]]:
@@ -98,7 +110,7 @@ def _with_prompt(place: str, row: dict[str, Any], keys: list[str]) -> Row:
     try:
         if _size(row) > MAX_ROW_SIZE:
             raise ValueError(f"the row is over the limit of {MAX_ROW_SIZE:,} characters")
-        prompt = _prompt(row, keys)
+        prompt = _prompt(with_fields(row, keys), keys)
     except ValueError as error:
         raise DataProtoError(f"{place}: {error}.") from None
     return Row({"prompt": prompt} | {k: v for k, v in row.items() if k.strip().lower() != "prompt"})
@@ -116,7 +128,8 @@ def _prompt(row: dict[str, Any], keys: list[str]) -> Any:
         return "\n\n".join(parts)
     raise ValueError(
         f"the prompt is {str([row[name] for name in names])[1:-1][:60]}. It must be text that is "
-        "not empty, or one list of chat messages, each with a 'role' and a 'content'"
+        "not empty, or one list of chat messages, each with a 'role' and a 'content'. Name a "
+        "field of an object as --prompt-key COLUMN.FIELD"
     )
 
 

@@ -7,6 +7,7 @@ from controller import DataProtoFuture, Stream
 from dataproto import DataProto, DataProtoError
 from trainers.advantages import are_equal
 from trainers.config import Config
+from trainers.scoring import scored_rows
 from trainers.task import Task
 
 _HOPELESS_BATCHES = 20  # this many batches' worth of rejections in a row end the run
@@ -43,18 +44,34 @@ class Rollouts(Stream):
 
 
 class _SignalFilter:
-    """Keeps a group whose rewards differ, since any other has no advantages."""
+    """Keeps a group whose rewards differ, or else the extra `filter_key`. Fallbacks are neither."""
 
     def __init__(self, config: Config) -> None:
-        self._limit, self._in_a_row = _HOPELESS_BATCHES * config.prompts_per_step, 0
+        self._config, self._limit = config, _HOPELESS_BATCHES * config.prompts_per_step
+        self._column = f"reward/{config.filter_key}" if config.filter_key else "scores"
+        self._in_a_row = 0
+        self._failures: list[str] = []  # of the responses in those groups
 
-    def __call__(self, group: DataProtoFuture) -> bool:
-        is_flat = are_equal(group.select(["scores"], []).get().batch["scores"])
-        self._in_a_row = self._in_a_row + 1 if is_flat else 0
+    def __call__(self, future: DataProtoFuture) -> bool:
+        group = future.select([self._column], ["reward_texts"]).get()
+        scored = scored_rows(group)
+        if not are_equal(group.batch[self._column][scored]):
+            self._in_a_row, self._failures = 0, []
+            return True
+        self._in_a_row += 1
+        failed = group.non_tensor_batch["reward_texts"][~scored.numpy()]
+        self._failures += [texts["reward/failure"] for texts in failed]
         if self._in_a_row >= self._limit:
             raise DataProtoError(
-                f"filter_groups has rejected {self._limit} groups in a row, since each one's "
-                "rewards were all equal. The task is either learned or too hard: stop here, or "
-                "start a run with other prompts or a larger group_size."
+                f"filter_groups has rejected {self._limit} groups in a row, since {self._cause()}"
             )
-        return not is_flat
+        return False
+
+    def _cause(self) -> str:
+        failed, responses = len(self._failures), self._limit * self._config.group_size
+        if 2 * failed >= responses:
+            return f"{failed} of their {responses} responses were not scored. {self._failures[-1]}"
+        return (
+            f"each one's {self._column} were all equal. The task is either learned or too hard: "
+            "stop here, or start a run with other prompts or a larger group_size."
+        )

@@ -5,19 +5,36 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from controller import DataProtoFuture, Dispatch, WorkerError, WorkerGroup
 from dataproto import DataProto, DataProtoError
 from trainers.config import Config
 from workers import AsyncReward, Reward
 
 _PIECES_A_WORKER = 4
+_COLUMNS = ("prompt", "response", "row", "seed", "responses", "response_mask")
+_FALLBACK = "fallback"  # marks a row's `reward_texts`, where each extra's key begins with reward/
+
+
+def scored_rows(data: DataProto) -> torch.Tensor:
+    """Which rows have the reward's own score, and not the fallback."""
+    return torch.tensor([_FALLBACK not in texts for texts in data.non_tensor_batch["reward_texts"]])
 
 
 class Scoring:
     """A piece costs about a millisecond, so a row is a piece only if it may have to fail alone."""
 
-    def __init__(self, config: Config, function: Callable[..., Any], by: str | None) -> None:
-        self._config, self._reward = config, Reward(function, by)
+    def __init__(
+        self,
+        config: Config,
+        function: Callable[..., Any],
+        by: str | None,
+        say: Callable[[str], None] = print,
+    ) -> None:
+        self.arguments = function, by, config.filter_key  # of the role
+        self._config, self._reward, self._say = config, Reward(*self.arguments), say
+        self._has_fallen_back = False
         self._is_async = inspect.iscoroutinefunction(inspect.unwrap(function))
         self._rows_fail_alone = bool(
             config.reward_timeout or config.reward_retries or config.reward_fallback is not None
@@ -38,10 +55,16 @@ class Scoring:
                 fallback=self._give_up,
             )
         elif self._is_async:  # A worker awaits all the rows of a piece at once.
-            queue = Dispatch.queue(math.ceil(rows / config.workers), slots=self._slots)
+            queue = Dispatch.queue(self._whole_groups(rows / config.workers), slots=self._slots)
         else:
-            queue = Dispatch.queue(math.ceil(config.batch_size / config.workers / _PIECES_A_WORKER))
-        return group.score.options(dispatch_mode=queue).submit(responses)
+            share = config.batch_size / config.workers
+            queue = Dispatch.queue(self._whole_groups(share / _PIECES_A_WORKER))
+        return group.score.options(dispatch_mode=queue, columns=_COLUMNS).submit(responses)
+
+    def _whole_groups(self, rows: float) -> int:
+        """A function in TRL's form gets a piece, and may compare the responses to a prompt."""
+        size = self._config.responses_per_prompt
+        return math.ceil(rows / size) * size
 
     def _give_up(self, piece: DataProto, error: WorkerError) -> DataProto:
         config, row = self._config, piece[0].non_tensor_batch
@@ -58,4 +81,10 @@ class Scoring:
                 f"{reason} It had {config.reward_retries} retries. To give such a response a "
                 "score and go on, set reward_fallback."
             )
-        return self._reward.fall_back(piece, config.reward_fallback, reason)
+        if not self._has_fallen_back:
+            self._has_fallen_back = True
+            self._say(f"A response got reward_fallback; see the log's queue/fallbacks. {reason}")
+        result = self._reward.fall_back(piece, config.reward_fallback, reason)
+        for texts in result.non_tensor_batch["reward_texts"]:
+            texts[_FALLBACK] = str(config.reward_fallback)
+        return result

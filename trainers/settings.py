@@ -67,6 +67,8 @@ def make_config(given: dict[str, Any], resumed: dict[str, Any] | None = None) ->
         )
     if config.filter_groups and config.algorithm != "grpo":
         raise DataProtoError("filter_groups compares a prompt's responses. Set algorithm = grpo.")
+    if config.filter_key and not config.filter_groups:
+        raise DataProtoError("filter_key says what filter_groups compares. Set that too.")
     if config.max_staleness is not None and config.max_staleness < config.ahead:
         raise DataProtoError(
             f"max_staleness must be at least ahead, {config.ahead}, not {config.max_staleness}."

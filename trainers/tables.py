@@ -67,7 +67,7 @@ def refuse_fence(number: int, line: str) -> None:
 def no_column(key: str, columns: Collection[str]) -> str:
     return (
         f"no column is named {key!r}. The columns are {list(columns)[:50]}. Name the prompt's with "
-        "--prompt-key NAME, once for each column that holds a part of it"
+        "--prompt-key NAME, once for each column that holds a part of it, or COLUMN.FIELD"
     )
 
 

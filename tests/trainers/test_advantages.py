@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from trainers.advantages import gae, group_relative, whiten
+from dataproto import DataProto
+from trainers.advantages import advantages_of, gae, group_relative, whiten
+from trainers.config import Config
 
 
 def test_gae_matches_values_worked_by_hand():
@@ -35,3 +37,18 @@ def test_a_group_is_found_wherever_its_rows_are_and_equal_rewards_give_zero():
 def test_rounding_gives_no_advantage_and_a_small_real_gap_counts_in_full(scores, expected):
     found = group_relative(torch.tensor(scores), torch.zeros(2), torch.ones(2, 1, dtype=torch.bool))
     assert found[:, 0].tolist() == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_a_failed_response_has_no_advantage_and_moves_no_other(algorithm):
+    tensors = {
+        "scores": torch.tensor([1.0, -9, 3, -9]),
+        "group": torch.tensor([0, 0, 0, 1]),
+        "values": torch.full((4, 1), 0.5),
+        "response_mask": torch.ones(4, 1, dtype=torch.bool),
+    }
+    texts = [{"reward/failure": "an extra of the user's"}, {"fallback": "-9"}] * 2
+    found = advantages_of(DataProto(tensors, {"reward_texts": texts}), Config(algorithm=algorithm))
+    assert found.batch["advantages"].flatten().tolist() == [-1, 0, 1, 0]
+    if algorithm == "ppo":
+        assert found.batch["returns"].flatten().tolist() == [1, 0.5, 3, 0.5]

@@ -7,6 +7,7 @@ GPUS = torch.cuda.device_count()
 
 
 @pytest.mark.skipif(GPUS >= 6, reason="needs too few GPUs")
+@pytest.mark.ray
 def test_ray_is_asked_for_all_roles_gpus_before_a_model_is_loaded(tmp_path, capsys):
     assert train(tmp_path / "run", "--backend", "ray", gpus=1) == 1
     assert "actor, reference, critic need 6 GPUs together" in capsys.readouterr().err

@@ -248,3 +248,16 @@ def test_parquet_reads_alike_however_it_is_encoded(tmp_path, options):
     rows = [{"prompt": f"q{n}", "tags": [{"name": f"t{n}"}] * (n % 3), "n": n} for n in range(600)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "p.parquet", **options)
     assert list(read_prompts(tmp_path / "p.parquet").values()) == rows
+
+
+def test_a_dotted_key_reaches_into_an_object_unless_a_column_has_that_name(tmp_path):
+    chat = [{"role": "user", "content": "Q"}]
+    rows = [
+        {"Request": {"input": chat}},
+        {"request": {"input": "inner"}, "request.input": "own"},
+    ]
+    found = read(tmp_path, "p.jsonl", "\n".join(map(json.dumps, rows)), ["request.input"])
+    assert found == [{"prompt": chat, **rows[0]}, {"prompt": "own", **rows[1]}]
+    assert read(tmp_path, "p.json", '{"a": {"b": {"c": "Q"}}}', ["a.b.c"])[0]["prompt"] == "Q"
+    with pytest.raises(DataProtoError, match="named 'request.inptu'.*'Request.input'"):
+        read(tmp_path, "p.json", json.dumps(rows), ["request.inptu"])

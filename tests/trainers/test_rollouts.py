@@ -120,6 +120,33 @@ def test_a_filter_that_keeps_nothing_ends_the_run(tmp_path, capsys):
     assert "filter_groups has rejected 20 groups in a row" in capsys.readouterr().err
 
 
+PAIRS = {"algorithm": "grpo", "batch_size": 2, "group_size": 2, "filter_groups": True}
+
+
+def test_a_judge_that_always_fails_is_named_and_not_the_task(tmp_path, capsys):
+    assert train(tmp_path / "run", *task(tmp_path, "1 / 0"), reward_fallback=0, **PAIRS) == 1
+    said = capsys.readouterr().err.splitlines()[-1]
+    assert "40 of their 40 responses were not scored" in said and "ZeroDivisionError" in said
+
+
+def test_a_failure_among_equal_rewards_is_no_signal(tmp_path, capsys):
+    options = task(tmp_path, "1 / next(calls)\ncalls = iter([1, 1, 1, 0] * 20)")
+    assert train(tmp_path / "run", *options, reward_fallback=0, workers=1, steps=1, **PAIRS) == 1
+    assert "either learned or too hard" in capsys.readouterr().err
+
+
+def test_the_filter_can_compare_an_extra(tmp_path, capsys):
+    # The score has a small penalty that all but never ties. Only one prompt is ever answered.
+    acc = "prompt == '22' and next(calls)"
+    reward = f"{{'score': -int(response) / 1e4, 'acc': {acc}}}\ncalls = iter([0, 1] * 20)"
+    options, settings = task(tmp_path, reward, ("1", "22", "333")), {"workers": 1, **PAIRS}
+    assert train(tmp_path / "run", *options, steps=3, filter_key="acc", **settings) == 0
+    samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
+    assert [sample["prompt"] for sample in samples] == ["22"] * 6
+    assert train(tmp_path / "typo", *options, filter_key="ac", **settings) == 1
+    assert "with no finite number 'ac'" in capsys.readouterr().err
+
+
 def test_no_checkpoint_is_written_while_a_rollout_has_failed(tmp_path, capsys):
     options = task(tmp_path, "1 / next(calls)\ncalls = iter([1, 1, 1, 0, 1, 1, 1, 1])")
     settings = {"ahead": 2, "batch_size": 1, "workers": 1, "checkpoint_every": 1}

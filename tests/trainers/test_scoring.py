@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+import torch
 
 from controller import WorkerGroup
 from dataproto import DataProto
@@ -37,6 +38,7 @@ def test_a_failing_row_is_retried_alone_and_then_gets_the_fallback(tmp_path, cap
     )
     [logged] = log_of(tmp_path / "run")
     assert (logged["queue/retries"], logged["queue/fallbacks"]) == (3, 1)
+    assert logged["advantages/nonzero"] == 0  # The three that were scored are alike.
     assert (logged["reward/mean"], logged["reward/min"], logged["reward/checked"]) == (0.5, -1, 1)
     samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
     [failed] = [sample for sample in samples if "reward/failure" in sample]
@@ -52,6 +54,7 @@ def test_without_a_fallback_the_row_stops_the_run_and_is_named(tmp_path, capsys)
     assert log_of(tmp_path / "run")[0]["reward/mean"] == 0.5
 
 
+@pytest.mark.ray
 def test_on_ray_an_async_reward_awaits_the_rows_of_several_units_at_once():
     meeting = asyncio.Barrier(4)
 
@@ -60,7 +63,8 @@ def test_on_ray_an_async_reward_awaits_the_rows_of_several_units_at_once():
         return 1
 
     rows = {"prompt": ["p"] * 2, "response": ["r"] * 2, "row": [{}] * 2, "seed": [0, 1]}
-    unit = DataProto(None, rows)
+    tokens = torch.ones(2, 1, dtype=torch.long)
+    unit = DataProto({"responses": tokens, "response_mask": tokens > 0}, rows)
     scorings = [
         Scoring(Config(workers=1, **settings), reward, None)
         for settings in ({"ahead": 1}, {"filter_groups": True})
@@ -83,6 +87,12 @@ def test_the_reward_is_logged_by_source_in_training_and_validation(tmp_path):
     wanted = {"reward/mean": 2, "reward/mean/by/max-flow": 1, "reward/mean/by/7": 3}
     found = {k: v for k, v in log_of(tmp_path / "run")[0].items() if "reward/mean" in k}
     assert found == pytest.approx(wanted | {f"val/{key}": value for key, value in wanted.items()})
+
+
+def test_what_lies_beside_a_nested_prompt_gets_a_notice(tmp_path, capsys):
+    rows = [{"request": {"input": "1", "tools": [{"name": "add"}]}}]
+    assert run(tmp_path, "def f(p, r, row): return 1", rows, "--prompt-key", "request.input") == 0
+    assert "not shown the column 'request.tools'" in capsys.readouterr().err
 
 
 def test_too_many_sources_get_a_notice_and_still_train(tmp_path, capsys):

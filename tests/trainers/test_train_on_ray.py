@@ -14,7 +14,7 @@ import pytest
 
 from tests.trainers.runs import COMMAND, gain, log_of, train, without_times, write_config
 
-pytestmark = pytest.mark.usefixtures("no_shared_ray")
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("no_shared_ray")]
 
 
 def start(out, *options, prefix=(), **popen):

@@ -65,6 +65,7 @@ def rollout(rows):
     )
 
 
+@pytest.mark.ray
 def test_one_rank_and_three_with_uneven_shards_learn_the_same():
     with (
         WorkerGroup(Both, 1, args=ARGS, backend="local") as one,
@@ -199,6 +200,47 @@ VERL_ROW = {"data_source": "s", "reward_model": {"ground_truth": "bb"}, "extra_i
 )
 def test_verls_parameters_are_known_by_their_names(function):
     assert score(function, VERL_ROW).batch["scores"].tolist() == [0, 1, 0]
+
+
+def trl_style(completions, answer, log_extra, log_metric, **kwargs):
+    log_extra("said", completions)
+    log_metric("level", 7)
+    return [len(text) * times for text, times in zip(completions, answer)]
+
+
+async def async_trl_style(prompts, completions, answer, **kwargs):
+    return np.array(trl_style(completions, answer, **kwargs))
+
+
+@pytest.mark.parametrize("function", [trl_style, async_trl_style])
+def test_a_reward_in_trls_form_gets_lists(function):
+    out = score(function, {"answer": 2})
+    assert out.batch["scores"].tolist() == [2, 4, 12]
+    assert reduce_metrics(out.metrics)["reward/level"] == 7
+    assert out.non_tensor_batch["reward_texts"][1] == {"reward/said": "bb"}
+
+
+def test_trls_completions_are_messages_if_the_prompt_is():
+    def reward(prompts, completions, **kwargs):
+        return [
+            prompt == chat and completion == [{"role": "assistant", "content": "bb"}]
+            for prompt, completion in zip(prompts, completions)
+        ]
+
+    chat = [{"role": "user", "content": "p"}]
+    assert score(reward, {"prompt": chat}).batch["scores"].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("result", [1.0, [1.0] * 4, [None, 1.0], "ab"])
+def test_a_reward_in_trls_form_must_return_a_number_for_each_response(result):
+    with pytest.raises(WorkerError, match="The reward function returned"):
+        score(lambda completions, **kwargs: result)
+
+
+def test_a_row_that_lacks_a_column_of_a_reward_in_trls_form_is_refused():
+    assert Reward(trl_style).review({"answer": None}) == []
+    with pytest.raises(DataProtoError, match="takes 'answer'"):
+        Reward(trl_style).review({"solution": 1})
 
 
 def test_an_async_reward_runs_a_ranks_rows_at_once_on_one_loop():
