@@ -27,6 +27,7 @@ from controller.verl import (
     make_nd_compute_dataproto_dispatch_fn,
     register_dispatch_mode,
 )
+from controller.weights import Weights
 from controller.worker import Worker
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "ResultError",
     "StoreFullError",
     "Stream",
+    "Weights",
     "Worker",
     "WorkerDiedError",
     "WorkerError",

@@ -162,6 +162,7 @@ class Call(Watchable):
             () if options.materialize_futures else tuple(futures),
             self._piece_timeout(),
             tracing.is_on(),
+            mode.returns_weights,
         )
         with pickling(f"An argument of {endpoint.name}"):
             self.messages = self._outbox.messages(

@@ -15,8 +15,15 @@ from controller.dispatch.lists import AllToAll, ByRank, OneToAll
 from controller.dispatch.mode import Execute, Mode, Options
 from controller.dispatch.queue import Fallback, Queue
 from controller.dispatch.rows import Rows, RowsToList
+from controller.dispatch.weights import JoinWeights
 from controller.method import checked_options
-from controller.signatures import ReturnsFuture, ReturnsList, ReturnsOne, TakesAnything
+from controller.signatures import (
+    ReturnsFuture,
+    ReturnsList,
+    ReturnsOne,
+    ReturnsWeights,
+    TakesAnything,
+)
 from controller.worker import methods_of
 from dataproto.transit import Key
 
@@ -40,6 +47,8 @@ class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an insta
     """Each argument is a list by rank, and so is the result."""
     ALL_TO_ALL: Final = AllToAll()
     """`DP_COMPUTE` if every argument is a list with an item for each rank; else `ONE_TO_ALL`."""
+    WEIGHTS: Final = JoinWeights()
+    """Every rank gets the arguments and returns its part of a model. The result is a `Weights`."""
 
     @staticmethod
     def mesh(name: str) -> Rows:
@@ -118,6 +127,14 @@ def register(
     materialize_futures: bool = ...,
     **options: Unpack[_Keywords],
 ) -> ReturnsOne: ...
+@overload
+def register(
+    dispatch_mode: JoinWeights,
+    execute_mode: Execute = ...,
+    blocking: Literal[True] = ...,
+    materialize_futures: bool = ...,
+    **options: Unpack[_Keywords],
+) -> ReturnsWeights: ...
 @overload
 def register(
     dispatch_mode: OneToAll | RowsToList,

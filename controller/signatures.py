@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from controller.future import DataProtoFuture
 from controller.method import Method
+from controller.weights import Weights
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,6 +49,14 @@ class ReturnsList(Protocol):
     def __call__(
         self, method: Plain[P, R], /
     ) -> Registered[Callable[P, R], Method[P, list[R]]]: ...
+
+
+class ReturnsWeights(Protocol):
+    """The ranks' parts of a model are joined."""
+
+    def __call__(
+        self, method: Plain[P, R], /
+    ) -> Registered[Callable[P, R], Method[P, Weights]]: ...
 
 
 class NonBlockingMethod(Method[..., DataProtoFuture[Any]]):

@@ -99,6 +99,7 @@ class Mode(ABC):
     takes: ClassVar[frozenset[str]] = frozenset({"replay"})  # of the options that not all modes do
     deals_lists: ClassVar[bool] = False  # whether a list may hold an argument for each rank
     passes_arguments_on: ClassVar[bool] = True  # so that they must fit the method's signature
+    returns_weights: ClassVar[bool] = False  # whether a rank's result is stored as shards
     mesh: str | None = None  # the mesh that `split` needs
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """A worker's end of a call: a message into arguments, and the method's result into a reply."""
 
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,27 @@ from torch import Tensor
 
 from controller.transport.blocks import pack_block, sums_of
 from controller.transport.fields import WorkerFields
-from controller.transport.messages import ArgumentAt, BatchAt, BatchHeader, ListAt, Place, Request
-from controller.transport.packet import Packed, borrowed, pack, pickling, size_of, unpack
+from controller.transport.messages import (
+    ArgumentAt,
+    BatchAt,
+    BatchHeader,
+    Header,
+    ListAt,
+    Place,
+    Request,
+)
+from controller.transport.packet import (
+    Packed,
+    borrowed,
+    noting_shards,
+    pack,
+    pickling,
+    size_of,
+    unpack,
+)
 from controller.transport.reads import LastGathered, decoded, gathered
 from controller.transport.values import Summary
+from controller.transport.weights.writer import Writer
 from dataproto import DataProtoError, transit
 
 
@@ -52,23 +70,28 @@ class Inbox:
             self._last.keep_only([])
         return list(dict.fromkeys(changed))
 
-    def answer(self, result: Any) -> tuple[BatchHeader | Summary, Packed]:
+    def answer(self, result: Any) -> tuple[Header, Packed]:
         """What the driver is told of the result, and its body."""
         if written := self.written():
             raise DataProtoError(
                 f"The method is registered with copy=False, but changed {', '.join(written)} in "
                 "place. Clone what it changes, or drop copy=False."
             )
+        if self.request.invocation.returns_weights:
+            writer = Writer(has_peers=self.request.tasks > 1)
+            [body] = [*writer.chunks(result, sys.maxsize)] or [b""]
+            return writer.manifest(), body
         if self.request.info is not None:
             result = transit.as_result(result)
-        with pickling("The result"):
+        with pickling("The result"), noting_shards() as shards:
             if not transit.is_batch(result):
-                return Summary.of(result), pack(result)
+                body = pack(result)
+                return Summary.of(result)._replace(has_shard=bool(shards)), body
             schema, length, columns, fields, row_mask = transit.take_apart(result)
             body, sizes = pack_block(columns)
             keys = () if isinstance(body, bytes) else self.request.summed_keys
             sent, sums = self._fields.send(fields), sums_of(schema, columns, keys)
-        return BatchHeader(schema, length, sent, row_mask, sizes, sums), body
+        return BatchHeader(schema, length, sent, row_mask, sizes, sums, bool(shards)), body
 
     def _read(self, at: ArgumentAt) -> Any:
         if isinstance(at, BatchAt):

@@ -15,6 +15,7 @@ from controller.transport.fields import SentFields, SharedValues
 from controller.transport.packet import Packed
 from controller.transport.reads import Read
 from controller.transport.values import Summary
+from controller.transport.weights.writer import Manifest
 from dataproto.transit import Column, Key, Schema, ShardInfo
 
 Place = int | str  # of an argument: its position or its keyword
@@ -29,6 +30,7 @@ class Invocation(NamedTuple):
     as_futures: tuple[Place, ...] = ()  # `materialize_futures=False`
     timeout: float | None = None  # after which an async piece is cancelled
     is_traced: bool = False
+    returns_weights: bool = False  # `Dispatch.WEIGHTS`
 
 
 class Request(NamedTuple):
@@ -39,6 +41,7 @@ class Request(NamedTuple):
     shared: SharedValues
     info: ShardInfo | None  # if the call splits rows
     summed_keys: list[Key]
+    tasks: int  # how many the call has
 
 
 class BatchAt(NamedTuple):
@@ -92,6 +95,10 @@ class BatchHeader(NamedTuple):
     row_mask: np.ndarray | None
     sizes: dict[Column, int]
     sums: dict[Column, np.ndarray]
+    has_shard: bool = False  # whether a sharded `DTensor` is among its objects or settings
+
+
+Header = BatchHeader | Summary | Manifest  # what the driver is told of a result
 
 
 class Timing(NamedTuple):
@@ -105,7 +112,7 @@ class Timing(NamedTuple):
 
 
 class Reply(NamedTuple):
-    result: BatchHeader | Summary | Failure
+    result: Header | Failure
     small_body: bytes | None = None  # A body that is cheaper to send along than to store.
     in_process_group: bool = False
     timing: Timing | None = None

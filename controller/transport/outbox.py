@@ -1,5 +1,7 @@
 """The driver's end of a call: arguments into messages, and replies into results."""
 
+import functools
+import logging
 import pickle
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -11,7 +13,7 @@ from controller.transport.fields import DriverFields, SentFields
 from controller.transport.messages import (
     ArgumentAt,
     BatchAt,
-    BatchHeader,
+    Failure,
     Invocation,
     ListAt,
     Place,
@@ -21,10 +23,13 @@ from controller.transport.messages import (
 from controller.transport.packet import pack
 from controller.transport.reads import ReadPlanner
 from controller.transport.store import Handle, Node, Store, StoredObject, unpickling
-from controller.transport.values import StoredValue, Summary, ValueList
+from controller.transport.values import StoredShards, StoredValue, Summary, ValueList
+from controller.transport.weights.writer import Manifest
 from dataproto.transit import Schema, ShardInfo
 
 Message = list[Handle]
+
+_log = logging.getLogger("controller")
 
 
 class Outbox:
@@ -44,20 +49,35 @@ class Outbox:
         writer = _Writer(self._store, self._fields)
         own = [writer.assign(number, *task) for number, task in enumerate(zip(tasks, nodes))]
         summed_keys = list(blocks.summed_keys)
-        request = Request(invocation, writer.batches, self._fields.shared, info, summed_keys)
+        request = Request(
+            invocation, writer.batches, self._fields.shared, info, summed_keys, len(tasks)
+        )
         shared = self._store.put(pack(request))
         return [[shared, *each] for each in own]
 
     def result(self, reply: Reply, body: StoredObject) -> StoredBatch | StoredValue:
         header = reply.result
+        assert not isinstance(header, Failure)
+        if isinstance(header, Manifest):
+            return StoredShards(body, Summary("Weights"), manifest=header)
+        if header.has_shard:
+            _warn_of_shards(id(self._store), body.method)
         if isinstance(header, Summary):
             return StoredValue(body, header)
-        assert isinstance(header, BatchHeader)
         with unpickling([body]):
             fields = self._fields.receive(header.fields)
         block = Block(header.length, header.sizes, stored=body, sums=header.sums)
         held_in = [block] if header.sizes else []
         return StoredBatch.in_blocks(header.schema, header.length, held_in, fields, header.row_mask)
+
+
+@functools.cache  # Once is enough for a method that is called at every step.
+def _warn_of_shards(store_id: int, method: str) -> None:
+    _log.warning(
+        "%s returned a sharded DTensor, which arrives as just that rank's shard. To send a whole "
+        "model, register the method with Dispatch.WEIGHTS.",
+        method,
+    )
 
 
 class _Writer:

@@ -4,6 +4,7 @@ import io
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, SupportsIndex
 
@@ -16,6 +17,11 @@ from dataproto import DataProtoError, transit
 
 LARGE = 64 << 10  # Below this, a buffer costs less to copy than to keep apart.
 _OUR_MODULES = ("controller.", "dataproto.")
+_shards_seen: ContextVar[list[bool]] = ContextVar("shards_seen")
+
+
+class ByReference:
+    """A value that never changes, and that a packet holds as it is, among its `handles`."""
 
 
 class Packet:
@@ -102,6 +108,21 @@ def pickling(what: str) -> Iterator[None]:
         raise DataProtoError(f"{what} cannot be pickled: {error}") from error
 
 
+@contextmanager
+def noting_shards() -> Iterator[list[bool]]:
+    """Yields a list, which gets an item for each sharded `DTensor` that is packed."""
+    token = _shards_seen.set(seen := list[bool]())
+    try:
+        yield seen
+    finally:
+        _shards_seen.reset(token)
+
+
+def _is_sharded(dtensor: Any) -> bool:
+    sizes = zip(dtensor.placements, dtensor.device_mesh.shape)
+    return any(size > 1 and not placement.is_replicate() for placement, size in sizes)
+
+
 def _handle(index: int) -> Any:
     raise pickle.UnpicklingError("A Ray handle can be read only from the packet that holds it.")
 
@@ -120,7 +141,12 @@ class _Pickler(cloudpickle.Pickler):
             return NotImplemented
         if isinstance(obj, tuple) and kind.__module__.startswith(_OUR_MODULES):
             return obj.__reduce_ex__(5)
-        if kind.__name__ in ("ObjectRef", "ActorHandle") and kind.__module__.startswith("ray"):
+        if kind.__name__ == "DTensor" and isinstance(obj, Tensor) and _is_sharded(obj):
+            _shards_seen.get([]).append(True)
+        is_rays = kind.__name__ in ("ObjectRef", "ActorHandle") and kind.__module__.startswith(
+            "ray"
+        )
+        if is_rays or isinstance(obj, ByReference):
             # Ray must see these itself, to keep what they refer to alive.
             self.handles.append(obj)
             return _handle, (len(self.handles) - 1,)

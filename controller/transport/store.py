@@ -1,7 +1,7 @@
 """The object store, as the driver sees it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from dataproto import DataProtoError
 
 Handle = Any  # What a store gives for a packed value. Small values are their own handles, as bytes.
 Node = str | None
+Derivation = tuple[Handle, Node, Callable[[Packed], Packed]]  # the arguments of `derive`
 
 
 class Store(Protocol):
@@ -24,6 +25,15 @@ class Store(Protocol):
 
     def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
         """Keep `function` of an object too. It runs on the object's `node`, and in no worker."""
+
+    def derive_once(self, source: str, derivations: Sequence[Derivation]) -> list[Handle]:
+        """`derive`, for the readers of one `source`. Those that ask alike share the objects."""
+
+    def prefetch(self, handles: Sequence[Handle]) -> Callable[[], list[Packed]]:
+        """Start a `get`, and return what waits for it. That may block an event loop's thread."""
+
+    def for_workers(self, nodes: Set[Node]) -> "Store":
+        """A store that can be pickled, for a process that will read objects on `nodes`."""
 
 
 class ProcessStore:
@@ -42,6 +52,15 @@ class ProcessStore:
 
     def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
         return self.put(function(handle))
+
+    def derive_once(self, source: str, derivations: Sequence[Derivation]) -> list[Handle]:
+        return [self.derive(*each) for each in derivations]
+
+    def prefetch(self, handles: Sequence[Handle]) -> Callable[[], list[Packed]]:
+        return lambda: self.get(handles)
+
+    def for_workers(self, nodes: Set[Node]) -> Store:
+        return self
 
 
 PROCESS_STORE: Store = ProcessStore()

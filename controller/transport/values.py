@@ -12,8 +12,9 @@ from torch import Tensor
 
 from controller.transport.batch import StoredBatch
 from controller.transport.packet import pack, unpack
-from controller.transport.store import Lendable, Store, StoredObject, unpickling
-from dataproto import DataProto, Metrics, transit
+from controller.transport.store import Handle, Lendable, Store, StoredObject, unpickling
+from controller.transport.weights.writer import Manifest
+from dataproto import DataProto, DataProtoError, Metrics, transit
 
 
 class Summary(NamedTuple):
@@ -24,6 +25,7 @@ class Summary(NamedTuple):
     length: int | None = None  # of a sequence or an array
     is_collection: bool = False  # whether it holds several things, as a batch would
     tensordict_size: list[int] | None = None
+    has_shard: bool = False  # whether a rank returned a sharded `DTensor` in it
 
     @classmethod
     def of(cls, value: Any) -> Summary:
@@ -62,6 +64,21 @@ class StoredValue(Lendable):
         if self._metrics is None:  # Once only: numbers in a dict get their identity when read.
             self._metrics = metrics_of(self.fetch())
         return self._metrics
+
+
+@dataclass(eq=False, kw_only=True)
+class StoredShards(StoredValue):
+    """One rank's part of a model, for `Dispatch.WEIGHTS` to join with the others."""
+
+    manifest: Manifest
+
+    def chunks(self) -> list[Handle]:
+        return [self.stored.handle]
+
+    def fetch(self) -> Any:
+        raise DataProtoError(
+            f"One rank's part of {self.stored.method} cannot be read alone. Get the call's Weights."
+        )
 
 
 @dataclass(eq=False)

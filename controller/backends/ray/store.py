@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, cast
 
 import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from controller.backends.ray.actor import actor_class
+from controller.backends.ray.cuts import shared_cut
 from controller.backends.ray.environment import DriverPaths
 from controller.backends.ray.private import ray_session
 from controller.errors import ResourceError, ResultError, WorkerDiedError, WorkerError
 from controller.transport.packet import Packed, size_of
-from controller.transport.store import Handle, Node
+from controller.transport.store import Derivation, Handle, Node
 
 STORE_FULL = (exceptions.ObjectStoreFullError, exceptions.OutOfDiskError)
 
@@ -26,10 +28,10 @@ def store_of(session: object) -> RayStore:
 
 
 class RayStore:
-    def __init__(self, session: object) -> None:
+    def __init__(self, session: object, cutters: Mapping[Node, Any] | None = None) -> None:
         self.node: Node = ray.get_runtime_context().get_node_id()
         self._session = session
-        self._cutters: dict[Node, Any] = {}
+        self._cutters = dict(cutters or {})
         self._groups: dict[object, Iterable[Node]] = {}  # with their nodes
 
     @property
@@ -60,22 +62,41 @@ class RayStore:
         if not refs:
             return list(handles)
         self.check()
-        try:
+        with _reading():
             values = iter(ray.get(refs))
-        except STORE_FULL as error:
-            raise ResourceError(f"Ray's object store has no room for a result: {error}") from error
-        except exceptions.RayError as error:
-            cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
-            if not isinstance(cause, exceptions.RayError):  # A cutter raised it.
-                message = f"A result's rows cannot be read on their node: {cause!r}"
-                raise ResultError(message, (), "", str(error)) from error
-            raise WorkerDiedError("A result was lost.", (), "", str(error)) from error
         return [each if isinstance(each, bytes) else next(values) for each in handles]
 
     def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
         self.check()
         apply = self._cutter(node).dataproto_apply.options(max_task_retries=2)
         return apply.remote(function, handle)
+
+    def derive_once(self, source: str, derivations: Sequence[Derivation]) -> list[Handle]:
+        # In a list, a reference stays one, so the cutter can tell which object it is asked for.
+        asked = [
+            self.derive([handle], node, functools.partial(shared_cut, source, function))
+            for handle, node, function in derivations
+        ]
+        return [cut for [cut] in cast(list[list[Handle]], self.prefetch(asked)())]
+
+    def prefetch(self, handles: Sequence[Handle]) -> Callable[[], list[Packed]]:
+        # Unlike `ray.get`, a future starts at once, and Ray does not warn of it in an async actor.
+        self.check()
+        futures = [each if isinstance(each, bytes) else each.future() for each in handles]
+
+        def arrived() -> list[Packed]:
+            with _reading():
+                return [each if isinstance(each, bytes) else each.result() for each in futures]
+
+        return arrived
+
+    def for_workers(self, nodes: Set[Node]) -> RayStore:
+        self.check()
+        has_others = bool(self._cutters or nodes - {self.node})
+        return RayStore(self._session, {n: self._cutter(n) for n in nodes if has_others})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _store_with, (self._cutters,)
 
     def attach(self, group: object, nodes: Iterable[Node]) -> None:
         """Start the cutters that a group will need, since each takes seconds to import torch."""
@@ -85,12 +106,14 @@ class RayStore:
                 self._cutter(node)
 
     def detach(self, group: object) -> None:
-        """End the cutters of nodes that no group uses, so that an autoscaler can free those."""
+        """Let go of the cutters of nodes that no group uses, so that an autoscaler can free those.
+
+        Ray ends each after its last cut, unless weights that are kept for a replay still need it.
+        """
         self._groups.pop(group, None)
         used = {node for nodes in self._groups.copy().values() for node in (self.node, *nodes)}
-        for node in self._cutters.copy().keys() - used if self.is_running else ():
-            if cutter := self._cutters.pop(node, None):
-                cutter.__ray_terminate__.remote()  # after the cuts that it still has to make
+        for node in self._cutters.copy().keys() - used:
+            self._cutters.pop(node, None)
 
     def _cutter(self, node: Node) -> Any:
         if (cutter := self._cutters.get(node)) is None:
@@ -105,3 +128,21 @@ class RayStore:
                 actor_class("Cutter", {}).options(**options).remote(paths)
             )
         return cutter
+
+
+def _store_with(cutters: Mapping[Node, Any]) -> RayStore:
+    return RayStore(ray_session(), cutters)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except STORE_FULL as error:
+        raise ResourceError(f"Ray's object store has no room for a result: {error}") from error
+    except exceptions.RayError as error:
+        cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
+        if not isinstance(cause, exceptions.RayError):  # A cutter raised it.
+            message = f"A result cannot be read on its node: {cause!r}"
+            raise ResultError(message, (), "", str(error)) from error
+        raise WorkerDiedError("A result was lost.", (), "", str(error)) from error

@@ -1,0 +1,7 @@
+"""How does a sharded model reach readers that shard it differently?
+
+- `geometry.py`: which elements of a tensor a rank holds, and where two such boxes meet.
+- `writer.py`: a rank stores its shards in *chunks* of bounded size, and lists them in a manifest.
+- `index.py`: the driver checks the ranks' manifests, and joins them into one index.
+- `reader.py`: a reader copies what it needs from one chunk after another.
+"""

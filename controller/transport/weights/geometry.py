@@ -1,0 +1,139 @@
+"""Which elements of a tensor a rank holds, and where two such boxes meet."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dataproto import DataProtoError
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]  # the positions in each dimension
+Slices = tuple[slice, ...]
+
+
+class Layout(NamedTuple):
+    """How a local tensor lies in the whole."""
+
+    shape: Shape  # of the whole
+    box: Box
+    is_replica: bool = False  # Another rank of its mesh stores the same elements.
+    may_repeat: bool = True  # Ranks that it knows nothing of may hold the same elements.
+
+
+class Layouts:
+    """Finds layouts, and remembers them: torch is slow at it, and a model has few kinds."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Layout] = {}
+
+    def of(self, name: str, tensor: Any) -> tuple[Tensor, Layout]:
+        """The elements that this rank holds, and where they lie. Like tensors share one layout."""
+        if not isinstance(tensor, Tensor):
+            raise DataProtoError(
+                f"{name!r} is a {type(tensor).__name__}, but weights are tensors. Leave it out."
+            )
+        local, is_plain = tensor, not is_dtensor(tensor)
+        if is_plain:
+            key: Any = tensor.shape
+        else:
+            local, spec = tensor._local_tensor, tensor._spec  # type: ignore[attr-defined]
+            key = spec.shape, local.shape, spec.placements, spec.mesh
+        if local.is_meta or local.layout is not torch.strided:
+            raise DataProtoError(
+                f"{name!r} is {'on the meta device' if local.is_meta else 'not dense'}. Weights "
+                "are read from, and loaded into, dense tensors that have memory."
+            )
+        if (layout := self._known.get(key)) is None:
+            layout = Layout(tuple(key), whole(key)) if is_plain else _layout_of(name, tensor)
+            self._known[key] = layout
+        return local, layout
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # It takes a second to import.
+    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def overlap(held: Box, wanted: Box) -> tuple[Slices, Slices] | None:
+    """The elements that both boxes have, as an index into each. Only `wanted` may have steps."""
+    in_held, in_wanted = [], []
+    for have, want in zip(held, wanted):
+        first = len(range(want.start, have.start, want.step))
+        common = want[first : len(range(want.start, have.stop, want.step))]
+        if not common:
+            return None
+        in_held.append(slice(common[0] - have.start, common[-1] + 1 - have.start, want.step))
+        in_wanted.append(slice(first, first + len(common)))
+    return tuple(in_held), tuple(in_wanted)
+
+
+def slabs(local: Tensor, box: Box, most_bytes: int) -> Iterator[tuple[Tensor, Box]]:
+    """A tensor as views of at most `most_bytes`, each with its own box."""
+    if local.nbytes <= most_bytes:
+        yield local, box
+        return
+    dim = next(dim for dim, positions in enumerate(box) if len(positions) > 1)
+    step = max(most_bytes * len(box[dim]) // local.nbytes, 1)
+    for number, slab in enumerate(local.split(step, dim)):
+        positions = box[dim][number * step : (number + 1) * step]
+        yield from slabs(slab, (*box[:dim], positions, *box[dim + 1 :]), most_bytes)
+
+
+def _layout_of(name: str, tensor: Any) -> Layout:
+    # This is where torch.distributed.checkpoint takes its geometry from.
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    shape, mesh, placements = tuple(tensor.shape), tensor.device_mesh, tensor.placements
+    if any(placement.is_partial() for placement in placements):
+        raise DataProtoError(
+            f"{name!r} has the placements {placements}, and a Partial is only a term of its value. "
+            "Redistribute it to Shard or Replicate first."
+        )
+    if (coordinate := mesh.get_coordinate()) is None:
+        return Layout(shape, (range(0),), is_replica=True)
+    if not _is_one_box(placements, mesh.shape):
+        raise DataProtoError(
+            f"{name!r} has the placements {placements}, which give a rank scattered elements. "
+            "Redistribute it to Shard or Replicate first."
+        )
+    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
+    found = tuple(tensor._local_tensor.shape)
+    if found != tuple(sizes) and (math.prod(found) or math.prod(sizes)):
+        raise DataProtoError(
+            f"{name!r} has a local shard of shape {found}, but {shape} with {placements} gives "
+            f"this rank {tuple(sizes)}. Cut shards as torch.chunk does, and if they are uneven, "
+            "give DTensor.from_local the whole tensor's shape and stride."
+        )
+    return Layout(
+        shape,
+        tuple(range(offset, offset + size) for offset, size in zip(offsets, sizes)),
+        is_replica=any(at and each.is_replicate() for at, each in zip(coordinate, placements)),
+        may_repeat=mesh.size() < torch.distributed.get_world_size(),
+    )
+
+
+def _is_one_box(placements: Any, mesh_shape: Shape) -> bool:
+    """FSDP2 strides a dimension by just as much as tensor parallelism then shards it."""
+    for number, placement in enumerate(placements):
+        if (stride := getattr(placement, "split_factor", 1)) > 1:
+            later = zip(placements[number + 1 :], mesh_shape[number + 1 :])
+            cuts = [size for each, size in later if getattr(each, "dim", None) == placement.dim]
+            if stride != math.prod(cuts):
+                return False
+    return True

@@ -1,0 +1,183 @@
+"""A rank's end of `Dispatch.WEIGHTS`: its tensors into chunks, and a manifest of them.
+
+A *chunk* is one object in the store: a list of *stacks*. A stack is one large tensor, or many small
+ones of the same layout, along a new first dimension. So the experts of a model cost little more
+than their bytes.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from controller.transport.packet import Packed, pack
+from controller.transport.weights.geometry import Box, Layout, Layouts, Shape, slabs
+from dataproto import DataProtoError
+
+CHUNK_BYTES = 32 << 20
+_SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
+_SAMPLES = 1024
+
+
+class Entry(NamedTuple):
+    """The same box of some tensors, and where it is stored."""
+
+    names: tuple[str, ...]
+    shape: Shape
+    dtype: torch.dtype
+    box: Box
+    chunk: int | None = None  # None if the box is empty, or another rank stores it.
+    stack: int = 0
+    first: int = 0  # the position in the stack of the first name; the others follow it
+    fingerprints: np.ndarray | None = None  # by position, if another rank may have the same box
+
+
+class Manifest(NamedTuple):
+    """All that the driver is told of a rank's weights."""
+
+    names: list[str]  # in the order returned
+    entries: list[Entry]
+    sizes: list[int]  # of the chunks, in bytes
+
+
+class _Stack(NamedTuple):
+    """Tensors that wait for their chunk to fill."""
+
+    layout: Layout
+    dtype: torch.dtype
+    names: list[str]
+    tensors: list[Tensor]
+
+
+class Writer:
+    """`has_peers` says whether the call has other ranks, whose tensors these are compared with."""
+
+    def __init__(self, has_peers: bool) -> None:
+        self._has_peers = has_peers
+        self._names: dict[str, None] = {}
+        self._entries: list[Entry] = []
+        self._unstored: dict[Any, _Stack] = {}
+        self._waiting: dict[Any, _Stack] = {}
+        self._waiting_bytes = 0
+        self._sizes: list[int] = []
+        self._by_address: dict[int, tuple[str, Tensor, Layout]] = {}
+        self._ties: dict[str, list[str]] = {}
+
+    def chunks(self, result: Any, most_bytes: int = CHUNK_BYTES) -> Iterator[Packed]:
+        """Each may share memory with the tensors, so store it before asking for the next."""
+        # An iterator may write its next tensor over its last, or give it the same address.
+        layouts, is_stable = Layouts(), isinstance(result, dict)
+        for name, value in _pairs(result):
+            if name in self._names:
+                raise DataProtoError(f"The weights have two tensors named {name!r}.")
+            self._names[name] = None
+            local, layout = layouts.of(name, value)
+            size = local.nbytes
+            if layout.is_replica or not size:
+                _stack_in(self._unstored, (id(layout), local.dtype), layout, local).names.append(
+                    name
+                )
+            elif is_stable and self._is_tied(name, local, layout):
+                pass
+            elif size < _SMALL_BYTES:
+                if self._waiting_bytes + size > most_bytes:
+                    yield self._chunk()
+                self._add((id(layout), local.dtype, local.device), name, local, layout, is_stable)
+            else:
+                for slab, box in slabs(local.detach(), layout.box, most_bytes):
+                    if self._waiting_bytes + slab.nbytes > most_bytes:
+                        yield self._chunk()
+                    self._add((name, box), name, slab, layout._replace(box=box), is_stable)
+        if self._waiting:
+            yield self._chunk()
+
+    def manifest(self) -> Manifest:
+        """Once every chunk has been made."""
+        unstored = [
+            Entry(tuple(names), layout.shape, dtype, layout.box)
+            for layout, dtype, names, _ in self._unstored.values()
+        ]
+        tied = [
+            entry._replace(names=(other,), first=entry.names.index(name))
+            for entry in self._entries
+            for name in (self._ties.keys() & entry.names if self._ties else ())
+            for other in self._ties[name]
+        ]
+        return Manifest(list(self._names), [*self._entries, *tied, *unstored], self._sizes)
+
+    def _is_tied(self, name: str, local: Tensor, layout: Layout) -> bool:
+        first, other, its_layout = self._by_address.setdefault(
+            local.data_ptr(), (name, local, layout)
+        )
+        if first is name or its_layout != layout or not _is_same_view(local, other):
+            return False
+        self._ties.setdefault(first, []).append(name)
+        return True
+
+    def _add(self, key: Any, name: str, local: Tensor, layout: Layout, is_stable: bool) -> None:
+        if not is_stable or type(local) not in _PLAIN:
+            local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local.detach())
+        stack = _stack_in(self._waiting, key, layout, local)
+        stack.names.append(name)
+        stack.tensors.append(local)
+        self._waiting_bytes += local.nbytes
+
+    def _chunk(self) -> Packed:
+        stacks: list[Tensor] = []
+        for layout, dtype, names, tensors in self._waiting.values():
+            stack = _stacked(tensors)
+            marks = _fingerprints(stack) if self._has_peers and layout.may_repeat else None
+            place = len(self._sizes), len(stacks), 0
+            self._entries.append(
+                Entry(tuple(names), layout.shape, dtype, layout.box, *place, marks)
+            )
+            stacks.append(stack)
+        self._sizes.append(self._waiting_bytes)
+        self._waiting, self._waiting_bytes = {}, 0
+        return pack(stacks)
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _pairs(result: Any) -> Iterator[tuple[str, Any]]:
+    expected = "Return a dict of tensors, an iterator of (name, tensor), or None."
+    pairs = result.items() if isinstance(result, Mapping) else () if result is None else result
+    if not isinstance(pairs, Iterable):
+        raise DataProtoError(f"A {type(result).__name__} cannot be weights. {expected}")
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise DataProtoError(f"Each of the weights needs a string as its name. {expected}")
+        yield pair  # type: ignore[misc]
+
+
+def _stack_in(stacks: dict[Any, _Stack], key: Any, layout: Layout, local: Tensor) -> _Stack:
+    if (stack := stacks.get(key)) is None:
+        stack = stacks[key] = _Stack(layout, local.dtype, [], [])
+    return stack
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    """For tensors of one shape and address. A subclass's address says nothing of its values."""
+    facts = [(t.dtype, t.device, t.stride(), t.is_conj(), t.is_neg()) for t in (a, b)]
+    return type(a) in _PLAIN and type(b) in _PLAIN and facts[0] == facts[1]
+
+
+@torch.no_grad()
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    stack = tensors[0].detach()[None] if len(tensors) == 1 else torch.stack(tensors)
+    return stack.cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def _fingerprints(stack: Tensor) -> np.ndarray:
+    """A number for each tensor. A sum sees any one change, and samples see a change of order."""
+    flat = stack.as_strided((stack.numel(),), (1,))
+    rows = flat.view(torch.uint8).numpy().reshape(len(stack), -1)
+    words = rows.view(f"u{math.gcd(rows.shape[1], 8)}")
+    samples = words[:, :: words.shape[1] // _SAMPLES + 1]
+    # Even factors, so that a sample's weight in the total is odd, and no change to it is lost.
+    factors = np.arange(samples.shape[1], dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C16)
+    return words.sum(1, dtype=np.uint64) + (samples * factors).sum(1, dtype=np.uint64)
