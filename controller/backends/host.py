@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import inspect
+import io
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from controller.backends import stacks
+from controller.backends.loop import LoopThread
 from controller.transport.inbox import Inbox
 from controller.transport.messages import Cause, Envelope, Failure, Reply, Timing
 from controller.transport.packet import Packed, detached, pack, size_of
@@ -21,6 +24,13 @@ from controller.worker import Worker
 # A body that is absent, or rides in the reply, is empty bytes, which Ray stores quicker than None.
 Served = tuple[Packed, Packed]
 Meshes = dict[str, tuple[int, bool]]
+
+_NESTED_LOOP = ("from a running event loop", "loop is already running", "another loop is running")
+_NESTED_LOOP_ADVICE = (
+    ". On Ray, a class with any `async def` runs all of its methods on an event loop. Make this "
+    "method `async def` and await the coroutine, or await `asyncio.to_thread(function)` for a "
+    "function that runs a loop of its own."
+)
 
 
 class Host:
@@ -35,7 +45,10 @@ class Host:
         self._load_classes, self._resolve = load_classes, resolve
         self._last_failed = -1
         self._last_gathered = LastGathered()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop: LoopThread | None = None
+        self._thread: int | None = None  # the one that last ran a method
+        self._tasks: dict[int, asyncio.Task[Any]] = {}  # of async methods, by message
+        self._cancelled: set[int] = set()
 
     def build(self, arguments: Mapping[str, tuple[Sequence[Any], Mapping[str, Any]]]) -> Any:
         """Construct each role's worker. Returns the meshes that each has declared."""
@@ -51,10 +64,13 @@ class Host:
             inbox = Inbox(message, self._last_gathered)
             result = self._begin(envelope, inbox)
             if inspect.isawaitable(result):
-                result = self._run_on_own_loop(_within_timeout(result, inbox))
+                self._loop = self._loop or LoopThread()
+                result = self._loop.run(self._await(envelope.number, result, inbox))
             return self._answer(envelope, inbox, result, start)
         except (Exception, asyncio.CancelledError) as error:
             return self._failure(envelope, inbox, error, start)
+        finally:
+            self._cancelled.discard(envelope.number)
 
     async def serve_async(self, envelope: Envelope, message: Sequence[Packed]) -> Served:
         start, inbox = time.time(), None
@@ -62,19 +78,45 @@ class Host:
             inbox = Inbox(message, self._last_gathered)
             result = self._begin(envelope, inbox)
             if inspect.isawaitable(result):
-                result = await _within_timeout(result, inbox)
+                result = await self._await(envelope.number, result, inbox)
             body, reply = self._answer(envelope, inbox, result, start)
             # The next call may change the worker's memory before Ray has stored this answer.
             return detached(body), detached(reply)
         except (Exception, asyncio.CancelledError) as error:
             return self._failure(envelope, inbox, error, start)
+        finally:
+            self._cancelled.discard(envelope.number)
 
-    def close(self) -> None:
-        self.workers.clear()
+    def is_awaiting(self, number: int) -> bool:
+        return number in self._tasks
+
+    def cancel(self, number: int) -> None:
+        """Cancel the async method of a message that has not been answered, from any thread."""
+
+        def interrupt() -> None:
+            if task := self._tasks.get(number):
+                task.cancel()
+
+        if number not in self._cancelled:  # A second time would interrupt its `finally`.
+            self._cancelled.add(number)
+            if task := self._tasks.get(number):
+                task.get_loop().call_soon_threadsafe(interrupt)
+
+    def stacks(self) -> tuple[list[stacks.Stack], list[stacks.Stack]]:
+        """Those of the thread that runs the methods, and of their tasks. Any thread may ask."""
+        return stacks.of_threads([self._thread]), stacks.of_tasks(self._tasks.copy().values())
+
+    def close(self, seconds: float) -> None:
+        """Free the workers, which closes their files. Their tasks get `seconds` to end."""
         if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.close(seconds)
+        # A worker that is in a cycle, or that someone still holds, is not freed yet.
+        for worker in self.workers.values() if seconds else ():
+            flush([*vars(worker).values()])
+        self.workers.clear()
 
     def _begin(self, envelope: Envelope, inbox: Inbox) -> Any:
+        self._thread = threading.get_ident()
         has_unsettled = envelope.settled is not None and self._last_failed > envelope.settled
         if has_unsettled and _is_in_process_group():
             raise RuntimeError(
@@ -89,6 +131,18 @@ class Host:
         if callable(method):
             return method(target, *args, **kwargs)
         return getattr(target, method)(*args, **kwargs)
+
+    async def _await(self, number: int, result: Awaitable[Any], inbox: Inbox) -> Any:
+        task = asyncio.current_task()
+        assert task is not None
+        self._thread, self._tasks[number] = threading.get_ident(), task
+        try:
+            if number in self._cancelled and inspect.iscoroutine(result):
+                result.close()
+                raise asyncio.CancelledError("before it began")
+            return await _within_timeout(result, inbox)
+        finally:
+            del self._tasks[number]
 
     def _answer(self, envelope: Envelope, inbox: Inbox, result: Any, start: float) -> Served:
         header, body = inbox.answer(result if envelope.is_collected else None)
@@ -105,6 +159,8 @@ class Host:
         cause, summary, packed = Cause.TIMED_OUT, str(error), None
         if not isinstance(error, _CancelledAtTimeout):
             cause, summary = Cause.RAISED, f"{type(error).__name__}: {error}"
+            if isinstance(error, RuntimeError) and any(each in summary for each in _NESTED_LOOP):
+                summary += _NESTED_LOOP_ADVICE
             with contextlib.suppress(Exception):  # The traceback still tells what it was.
                 packed = pack(error, self_contained=True)
         text = "".join(traceback.format_exception(error))
@@ -112,22 +168,13 @@ class Host:
         timing = None if inbox is None else _timing(inbox, start, b"")
         return b"", pack(Reply(failure, None, _is_in_process_group(), timing))
 
-    def _run_on_own_loop(self, result: Awaitable[Any]) -> Any:
-        # One loop for the worker's life, in a thread, since the caller may be in a loop of its own.
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-        async def wait() -> Any:
-            try:
-                return await result, None
-            except (SystemExit, KeyboardInterrupt) as stop:  # It would stop the loop itself.
-                return None, stop
-
-        value, stop = asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
-        if stop is not None:
-            raise stop
-        return value
+def flush(objects: Iterable[Any]) -> None:
+    """Flush those that are open files."""
+    for each in objects:
+        if issubclass(type(each), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(OSError, ValueError):
+                each.flush()
 
 
 class _CancelledAtTimeout(Exception):

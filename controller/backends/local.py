@@ -1,13 +1,16 @@
 """Workers that run one after another in the caller's thread, behind the same serialization."""
 
 import contextlib
+import os
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextvars import ContextVar
 from typing import Any
 
+from controller.backends import stacks
 from controller.backends.host import Host
 from controller.backends.process_state import ProcessState
 from controller.backends.protocol import OnReply, Placement
@@ -25,12 +28,17 @@ class LocalBackend:
 
     has_timeouts = False
     store: Store = PROCESS_STORE
+    waiting_for: str | None = None
 
     def __init__(self, placement: Placement) -> None:
         self.nodes: Sequence[Node] = [None] * placement.size
+        self.pids: Sequence[int | None] = [os.getpid()] * placement.size
+        self.addresses: Sequence[str] = ["127.0.0.1"] * placement.size
         self._hosts: list[Host] = []
         self._states = [ProcessState() for _ in self.nodes]
         self._sent: deque[tuple[int, Envelope, Sequence[Handle], OnReply]] = deque()
+        self._unanswered: set[tuple[int, int]] = set()  # ranks and numbers
+        self._running: int | None = None  # the rank whose turn it is
         self._drivers: set[queue.SimpleQueue[Any]] = set()
 
     @property
@@ -43,9 +51,14 @@ class LocalBackend:
     def send(
         self, rank: int, envelope: Envelope, message: Sequence[Handle], on_reply: OnReply
     ) -> None:
+        self._unanswered.add((rank, envelope.number))
         self._sent.append((rank, envelope, message, on_reply))
         for news in self._drivers.copy():
             news.put(None)
+
+    def cancel(self, rank: int, number: int) -> None:
+        if (rank, number) in self._unanswered:
+            self._hosts[rank].cancel(number)
 
     def drive(self, call: Watchable) -> None:
         news: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -74,21 +87,34 @@ class LocalBackend:
     def dead_ranks(self) -> list[int]:
         return []
 
-    def stop(self, wait: bool = True) -> None:
-        for host in self._hosts:
-            host.close()
+    def stacks(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
+        texts = dict.fromkeys(ranks, stacks.IDLE)
+        if (rank := self._running) is not None and rank in texts:
+            texts[rank] = stacks.describe(*self._hosts[rank].stacks())
+        return texts
+
+    def stop(self, busy: Set[int] = frozenset(), seconds: float = 0) -> None:
+        deadline = time.monotonic() + seconds
+        for rank, host in enumerate(self._hosts):
+            is_busy = rank in busy or rank == self._running
+            host.close(0 if is_busy else max(deadline - time.monotonic(), 0))
 
     def _serve_next(self) -> None:
         """Wherever an interrupt falls, the message is either still queued or has been answered."""
         rank, envelope, message, on_reply = self._sent[0]
         try:
             self._sent.popleft()
+            self._running = rank
             with acting_as(rank, len(self._hosts)), self._states[rank].entered():
                 body, reply = self._hosts[rank].serve(envelope, message)
+            self._running = None
             on_reply(self.store.put(reply), self.store.put(body))
         except BaseException:
+            self._running = None
             on_reply(_INTERRUPTED, None)  # The schedule ignores a second answer.
             raise
+        finally:
+            self._unanswered.discard((rank, envelope.number))
 
 
 _INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")

@@ -1,6 +1,6 @@
 """What a group needs of the place where its workers run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,7 +27,13 @@ class Placement:
 class Backend(Protocol):
     has_timeouts: bool
     store: Store
-    nodes: Sequence[Node]  # by rank
+    # While `start` waits, the words that follow "waiting for". Any thread may read them.
+    waiting_for: str | None
+
+    # These three are by rank, follow replacements, and may be read by any thread.
+    nodes: Sequence[Node]
+    pids: Sequence[int | None]  # None until the process has started
+    addresses: Sequence[str]  # of the nodes; empty until the process has been placed
 
     @property
     def workers(self) -> list[Any]: ...
@@ -40,6 +46,12 @@ class Backend(Protocol):
     ) -> None:
         """Have a rank serve a message, after those sent before. This never waits."""
 
+    def cancel(self, rank: int, number: int) -> None:
+        """Cancel the async method of the message with that `Envelope.number`. This never waits.
+
+        The message is still answered. A plain method, or one that has ended, is not affected.
+        """
+
     def drive(self, call: Watchable) -> None:
         """Lend the caller's thread to a call that it has submitted, if the workers need one."""
 
@@ -47,12 +59,22 @@ class Backend(Protocol):
         """Raise if no reply can ever come."""
 
     def replace(self, rank: int) -> None:
-        """End a rank's process, and start another. This never waits."""
+        """End a rank's process with its descendants, and start another. This never waits."""
 
     def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
         """A method of one worker, called in the backend's own way and not as part of a group."""
 
     def dead_ranks(self) -> list[int]: ...
 
-    def stop(self, wait: bool = True) -> None:
-        """End the processes and free what they reserved."""
+    def stacks(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
+        """Where each rank's methods are, or why that is unknown. Equal stacks are equal texts.
+
+        Any thread may ask. It returns within `seconds`, and disturbs no call.
+        """
+
+    def stop(self, busy: Set[int] = frozenset(), seconds: float = 0) -> None:
+        """End the processes with their descendants, wait until they are gone, and free resources.
+
+        The `busy` ranks are killed at once, as is one that owes a reply and was not told to cancel
+        it. The others get `seconds` to exit as a Python program does.
+        """

@@ -97,7 +97,7 @@ class Scheduler:
     def _stop(self, reason: str, wait: bool) -> None:
         if self.schedule.stopped_because is None:
             self.schedule.stop(reason)
-            self.backend.stop(wait)
+            self.backend.stop(seconds=30)
 
     def _run(self) -> None:
         while self.schedule.stopped_because is None:

@@ -84,6 +84,9 @@ class Failure(NamedTuple):
     traceback: str = ""
     exception: Packed | None = None
     wrote_to_store: bool = False
+    # False after a death that is known not to be this message's doing: the process had not begun
+    # it, or its whole node was lost.
+    had_begun: bool = True
 
 
 class BatchHeader(NamedTuple):

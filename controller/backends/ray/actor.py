@@ -23,8 +23,11 @@ def actor_class(name: str, classes: Mapping[str, type]) -> Any:
             if not method.startswith("__"):
                 namespace[direct_name(role, method)] = _forwarder(role, method, is_async)
     if is_async:
-        namespace["dataproto_serve"] = _async_server()
-    return ray.remote(type(name, (), namespace))
+        namespace |= _async_shell()
+    ray.method(num_returns=2)(namespace["dataproto_serve"])
+    # The schedule limits what runs at once. Ray's own limit, 1,000, would be a hidden one.
+    options: dict[str, Any] = {"max_concurrency": 2**30 if is_async else 1}
+    return ray.remote(**options)(type(name, (), namespace))
 
 
 def has_async_methods(classes: Mapping[str, type]) -> bool:
@@ -60,15 +63,21 @@ def _shell() -> dict[str, Any]:
     def dataproto_ping(self: Any) -> None:
         """Fails if the process is gone."""
 
+    def dataproto_exit(self: Any) -> None:
+        self._process.exit()
+
     methods = __init__, dataproto_serve, dataproto_manage, dataproto_apply, dataproto_ping
-    return {method.__name__: method for method in methods}
+    return {method.__name__: method for method in (*methods, dataproto_exit)}
 
 
-def _async_server() -> Callable[..., Any]:
+def _async_shell() -> dict[str, Any]:
     async def dataproto_serve(self: Any, *arguments: Any) -> Any:
         return await self._process.serve_async(*arguments)
 
-    return dataproto_serve
+    async def dataproto_exit(self: Any) -> None:
+        await self._process.exit_async()
+
+    return {method.__name__: method for method in (dataproto_serve, dataproto_exit)}
 
 
 def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:

@@ -1,8 +1,9 @@
 """Every private name of Ray's that this library uses, and what happens in a Ray without it."""
 
 import importlib
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import ray
@@ -43,23 +44,42 @@ def address_started_by_hand() -> str | None:
     return address if address and address in running() else None
 
 
-@contextmanager
-def loopback_node() -> Iterator[None]:
-    """A node that is started in this block has the address 127.0.0.1.
+def loopback_node() -> AbstractContextManager[None]:
+    """A node that is started in this block has the address 127.0.0.1."""
+    return _switched_off("ENABLE_RAY_CLUSTER")
 
-    Ray reads RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it is imported, so in this process it is too
-    late to set the variable.
-    """
-    was_cluster = _find("ray_constants", "ENABLE_RAY_CLUSTER")
-    if was_cluster is None:
+
+def without_uv_hook() -> AbstractContextManager[None]:
+    """Under `uv run`, a Ray that this block starts runs no worker in a copy of the folder."""
+    return _switched_off("RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+
+
+@contextmanager
+def _switched_off(constant: str) -> Iterator[None]:
+    """Ray reads its variables when it is imported, so in this process it is too late to set one."""
+    before = _find("ray_constants", constant)
+    if before is None:
         yield
         return
     constants = vars(importlib.import_module("ray._private.ray_constants"))
-    constants["ENABLE_RAY_CLUSTER"] = False
+    constants[constant] = False
     try:
         yield
     finally:
-        constants["ENABLE_RAY_CLUSTER"] = was_cluster
+        constants[constant] = before
+
+
+def session_folder() -> str | None:
+    """Where this node's Ray keeps its logs and sockets, if that is known."""
+    find = getattr(getattr(_worker, "node", None), "get_session_dir_path", None)
+    return find() if find else None
+
+
+def label_printed_lines(label: str) -> None:
+    """Ray puts `label` before this actor's lines. Its public way, `__repr__`, is read too early."""
+    if prefix := _find("ray_constants", "LOG_PREFIX_ACTOR_NAME"):
+        for stream in (sys.stdout, sys.stderr):
+            print(f"{prefix}{label}", file=stream, flush=True)
 
 
 def ensure_token() -> None:

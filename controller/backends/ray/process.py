@@ -1,6 +1,8 @@
 """What a Ray actor of this library does. `actor.py` has the shell that Ray calls it through."""
 
 import asyncio
+import functools
+import gc
 import marshal
 import pickle
 import socket
@@ -11,9 +13,13 @@ from typing import Any
 import numpy as np
 import ray
 
-from controller.backends.host import Host, Served
-from controller.backends.ray import environment
+from controller.backends.host import Host, Served, flush
+from controller.backends.loop import cancel_other_tasks
+from controller.backends.ray import environment, exiting
 from controller.backends.ray.environment import DriverPaths, Location
+from controller.backends.ray.monitor import Monitor
+from controller.backends.ray.node import Identity
+from controller.backends.ray.private import label_printed_lines
 from controller.transport.messages import Envelope
 from controller.transport.store import Handle
 from dataproto.transit import record_as
@@ -37,11 +43,19 @@ class Process:
     def __init__(self, paths: tuple[Any, ...]) -> None:
         self._node = ray.get_runtime_context().get_node_id()
         sys.path[:] = DriverPaths(*paths).for_worker(self._node)
-        self._started, self._progress = 0, asyncio.Condition()
+        self._started = 0  # how many messages of an async worker have had their turn
+        self._turns: dict[int, asyncio.Event] = {}  # of those that came early, by position
+        self.host = Host(dict)  # until it has a rank
         _keep_freed_memory()
 
-    def locate(self) -> Location:
-        return Location(self._node, ray.util.get_node_ip_address(), ray.get_gpu_ids())
+    def locate(self) -> tuple[Location, Identity]:
+        location = Location(self._node, ray.util.get_node_ip_address(), ray.get_gpu_ids())
+        return location, self._monitor.identity
+
+    @functools.cached_property
+    def _monitor(self) -> Monitor:
+        """Only a worker's process has one, and no cutter's."""
+        return Monitor(lambda: self.host.stacks())
 
     def reserve_port(self, address: str) -> int:
         # The socket stays bound, so the system gives its port to no other group. It does not
@@ -51,27 +65,51 @@ class Process:
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return self._port.getsockname()[1]
 
-    def become(self, variables: dict[str, str], classes: bytes) -> None:
+    def become(self, name: str, variables: dict[str, str], classes: bytes) -> None:
         """Take a rank. The user's modules are imported only later, and find its variables set."""
+        rank = int(variables["RANK"])
+        if rank == 0:  # A successor may be on another node.
+            variables["MASTER_ADDR"] = ray.util.get_node_ip_address()
         environment.enter(variables, ray.get_gpu_ids())
-        record_as(int(variables["RANK"]))
+        record_as(rank)
+        label_printed_lines(f"{name} rank={rank}")
         self.host = Host(lambda: pickle.loads(classes), _resolve)
 
     def serve(self, first: bytes, *fetched: Any) -> Served:
-        _, envelope, inline = marshal.loads(first)
+        position, envelope, inline = marshal.loads(first)
+        self._monitor.note_begun(position + 1)
         return self.host.serve(Envelope(*envelope), _filled_in(inline, fetched))
 
     async def serve_async(self, first: bytes, refs: Sequence[Any] = ()) -> Served:
         """Calls may overlap, but start in order."""
         position, envelope, inline = marshal.loads(first)
-        async with self._progress:
-            await self._progress.wait_for(lambda: self._started == position)
-            try:
-                fetched = [await ref for ref in refs]
-            finally:
-                self._started += 1
-                self._progress.notify_all()
+        if position == 0:
+            exiting.make_new_threads_count()
+        if position != self._started:
+            await self._turns.setdefault(position, asyncio.Event()).wait()
+        try:
+            fetched = [await ref for ref in refs]
+        finally:
+            self._started += 1
+            if turn := self._turns.pop(self._started, None):
+                turn.set()
+        self._monitor.note_begun(position + 1)
         return await self.host.serve_async(Envelope(*envelope), _filled_in(inline, fetched))
+
+    def cancel(self, position: int, number: int) -> None:
+        if position >= self._started or self.host.is_awaiting(number):
+            self.host.cancel(number)
+
+    def exit(self) -> None:
+        exiting.finish_python()
+        for worker in self.host.workers.values():
+            vars(worker).clear()  # Freed as part of a cycle, a file can lose its buffer.
+        flush(gc.get_objects())
+        ray.actor.exit_actor()
+
+    async def exit_async(self) -> None:
+        await cancel_other_tasks()
+        self.exit()
 
 
 def _keep_freed_memory() -> None:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -46,8 +46,13 @@ class Reservation:
         self._users = 0
 
     @classmethod
-    def acquire(cls, placement: Placement, seconds: float) -> Reservation:
-        """Join or make the placement's reservation, and wait until the cluster holds it."""
+    def acquire(
+        cls, placement: Placement, seconds: float, on_wait: Callable[[str], object] = str
+    ) -> Reservation:
+        """Join or make the placement's reservation, and wait until the cluster holds it.
+
+        Meanwhile `on_wait` is told every second what the wait is for.
+        """
         with _lock:
             reservation = _shared.get(placement)
             if reservation is None or reservation._session != ray_session():
@@ -59,7 +64,7 @@ class Reservation:
             reservation._users += 1
         try:
             reservation._request()
-            reservation._wait(seconds)
+            reservation._wait(seconds, on_wait)
         except BaseException:
             reservation.release()
             raise
@@ -88,6 +93,21 @@ class Reservation:
         cpus, gpus = (self._bundle.get(name, 0) / self._shares for name in ("CPU", "GPU"))
         return [{"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": s} for s in strategies]
 
+    def successor_options(
+        self, options: dict[str, Any], occupied: Sequence[Any], lost: Collection[str]
+    ) -> dict[str, Any]:
+        """A process's `options`, with the least `occupied` node in place of one that is gone.
+
+        Ray itself moves the part of a placement group that was on such a node.
+        """
+        if self._groups:
+            return options
+        nodes = [node for _, node in _working_nodes(lost)]
+        if options["scheduling_strategy"].node_id in nodes:
+            return options
+        elsewhere = NodeAffinitySchedulingStrategy(min(nodes, key=occupied.count), False)
+        return {**options, "scheduling_strategy": elsewhere}
+
     def _spread(self) -> list[str]:
         """A node for each process that reserves nothing, which Ray would place at random.
 
@@ -96,9 +116,7 @@ class Reservation:
         """
         here = ray.get_runtime_context().get_node_id()
         counts = self._per_node or [1] * self._size
-        working = [node for node in live_nodes() if node["Resources"].get("CPU")] or live_nodes()
-        nodes = [(node["NodeManagerAddress"], node["NodeID"]) for node in working]
-        preferred = sorted(nodes, key=lambda node: (node[1] != here, node))
+        preferred = sorted(_working_nodes(), key=lambda node: (node[1] != here, node))
         used = [node_id for _, node_id in sorted(preferred[: len(counts)])]
         return [used[index % len(used)] for index, count in enumerate(counts) for _ in range(count)]
 
@@ -111,9 +129,11 @@ class Reservation:
             for count in self._per_node or [self._size]:
                 self._groups.append(ray.util.placement_group([self._bundle] * count, strategy))
 
-    def _wait(self, seconds: float) -> None:
-        began, notice = time.monotonic(), _FIRST_NOTICE_SECONDS
-        while not all(group.wait(1) for group in self._groups):
+    def _wait(self, seconds: float, on_wait: Callable[[str], object]) -> None:
+        began, notice, patience = time.monotonic(), _FIRST_NOTICE_SECONDS, 0.1
+        while not all(group.wait(patience) for group in self._groups):
+            on_wait(f"the cluster to hold {self._describe()}")
+            patience = 1
             waited = time.monotonic() - began
             if waited >= seconds:
                 raise ResourceError(
@@ -135,7 +155,10 @@ class Reservation:
             if not fitting:
                 if self._can_grow():
                     return
-                raise ResourceError(f"The cluster can never hold {self._describe()}. Ask for less.")
+                raise ResourceError(
+                    f"The cluster can never hold {self._describe()}. Ask for less. If an "
+                    "autoscaler can add nodes, set DATAPROTO_AUTOSCALING=1 to wait for them."
+                )
             room[min(fitting, key=room.__getitem__)] -= count
 
     def _room(self, resources: Mapping[str, float]) -> int:
@@ -150,7 +173,7 @@ class Reservation:
         return min(fit(name, each) for name, each in self._bundle.items())
 
     def _can_grow(self) -> bool:
-        if os.environ.get("DATAPROTO_AUTOSCALING") == "1":  # for one that publishes no limits
+        if os.environ.get("DATAPROTO_AUTOSCALING") == "1":  # Ray's own publishes no limits.
             return True
         most, now = autoscaler_limits(), ray.cluster_resources()
         enough = all(most.get(n, 0) >= each * self._size for n, each in self._bundle.items())
@@ -179,6 +202,13 @@ def is_reachable(node_id: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def _working_nodes(lost: Collection[str] = ()) -> list[tuple[str, str]]:
+    """The address and id of each node that has CPUs, or of every node if none has."""
+    nodes = [node for node in live_nodes() if node["NodeID"] not in lost]
+    working = [node for node in nodes if node["Resources"].get("CPU")] or nodes
+    return sorted((node["NodeManagerAddress"], node["NodeID"]) for node in working)
 
 
 def live_nodes() -> list[dict[str, Any]]:

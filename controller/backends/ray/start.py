@@ -58,7 +58,12 @@ def _knock(address: str) -> None:
 
 def _start_quietly() -> None:
     home = str(Path.home())
-    with _uninterrupted(), quietly() as token, _environment(**_NO_SPARE_WORKERS):
+    with (
+        _uninterrupted(),
+        quietly() as token,
+        _environment(**_NO_SPARE_WORKERS),
+        private.without_uv_hook(),  # On this one machine, workers can use the driver's Python.
+    ):
         ray.init(
             address="local",
             include_dashboard=False,
