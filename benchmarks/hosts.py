@@ -10,6 +10,10 @@ one that made them, each counted once. For `balance`, the workers report which r
 
 The ids are one kilobyte, less than the messages of any call. So their target is what reading them
 adds to a call whose rows nobody reads.
+
+The share of a batch that `balance` sends across is counted on 256 rows a rank, with the costs of
+`balance.py`. The rows are jagged, so a costly row is also a large one. With four ranks the share
+varies from batch to batch, so it is that of ten batches together, each read once.
 """
 
 import io
@@ -27,6 +31,7 @@ import psutil
 import ray
 import torch
 
+from benchmarks.balance import CASES, GROUP, ROWS_A_RANK, log_normal
 from benchmarks.jobs import WORKERS
 from benchmarks.measuring import missed, target
 from controller import Dispatch, Execute, Worker, WorkerGroup, register
@@ -37,6 +42,7 @@ ROWS, WIDTH, WEIGHTS = 256, 4096, 4_000_000
 WIDE = [f"wide{number}" for number in range(8)]
 COSTS = torch.randint(1, WIDTH, (ROWS,), generator=torch.Generator().manual_seed(0))
 NUMBER_BYTES = 8
+BATCHES, NUMBERS_A_TOKEN = 10, 4
 
 
 def host() -> str:
@@ -62,6 +68,18 @@ class Maker(Worker):
         if not all(data.batch[key].equal(wide_column(data.batch["id"], key)) for key in WIDE):
             raise AssertionError("A balanced shard has the wrong rows")
         return self.locate(data)
+
+    @register(Dispatch.DP_COMPUTE_PROTO)
+    def make_jagged(self, data: DataProto) -> DataProto:
+        offsets = torch.nn.functional.pad(data.batch["cost"].cumsum(0), (1, 0))
+        values = torch.ones(int(offsets[-1]), NUMBERS_A_TOKEN, dtype=torch.int64)
+        data.batch["tokens"] = torch.nested.nested_tensor_from_jagged(values, offsets)
+        return data
+
+    @register(Dispatch.DP_COMPUTE_PROTO, balance="cost", copy=False)
+    def read_jagged(self, data: DataProto) -> None:
+        if not data.batch["tokens"].offsets().diff().equal(data.batch["cost"]):
+            raise AssertionError("A balanced shard has the wrong rows")
 
     @register(Dispatch.ONE_TO_ALL, execute_mode=Execute.RANK_ZERO)
     def weights(self) -> dict[str, torch.Tensor]:
@@ -124,6 +142,20 @@ def measure(group: WorkerGroup) -> None:
     compare("weights for every worker", found, WEIGHTS * NUMBER_BYTES)
 
 
+def measure_balance(group: WorkerGroup) -> None:
+    uids = torch.arange(WORKERS * ROWS_A_RANK) // GROUP
+    for case, (alike, together) in CASES.items():
+        read = group.read_jagged.options(together="uid" if together else None)
+        before, whole = link_bytes(), 0
+        for seed in range(BATCHES):
+            costs = torch.from_numpy(log_normal(len(uids), alike, seed))
+            read(group.make_jagged.submit(DataProto({"uid": uids, "cost": costs})))
+            whole += int(costs.sum()) * NUMBERS_A_TOKEN * NUMBER_BYTES
+        found = link_bytes() - before
+        print(f"balance with {case}: {found / 1e6:.1f} of {whole / 1e6:.1f} MB cross")
+        target(f"{case}, % of bytes that cross", 100 * found / whole, most=8)
+
+
 def can_make_hosts() -> bool:
     tools = all(map(shutil.which, ("ip", "unshare", "nsenter")))
     return tools and subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
@@ -152,4 +184,5 @@ def run() -> None:
 if __name__ == "__main__":  # the driver, on the first host
     with WorkerGroup(Maker, WORKERS) as makers, redirect_stdout(io.StringIO()) as output:
         measure(makers)
+        measure_balance(makers)
     Path(sys.argv[1]).write_text(json.dumps([output.getvalue(), missed]))

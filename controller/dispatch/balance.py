@@ -1,49 +1,154 @@
-"""Shards of near-equal cost."""
+"""Shards of near-equal cost, for which few rows leave the even shards.
+
+A call's input usually lies in the even shards of the call that made it, so a row that stays in its
+even shard does not travel. The plan still depends on the costs alone, and so repeats exactly.
+
+An *item* is a row, or a group of rows that must stay together. A shard's *load* is its items' cost.
+"""
 
 import functools
 import heapq
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from dataproto.transit import even_slices
 
-_PARTNERS = 8  # how many of the lightest shards the fullest tries to trade with
+Shards = list[np.ndarray]  # the items of each
+
+_TOLERANCE = 0.01  # how far the heaviest shard may be above the mean
+_TRIES_A_SHARD = 16  # This bounds the work where the tolerance is out of reach.
+_PARTNERS = 8  # how many of the lightest shards the heaviest tries to swap with, after a deal
 
 
-def balanced(costs: np.ndarray, shards: int) -> list[np.ndarray]:
+def balanced(costs: np.ndarray, shards: int) -> Shards:
     """Each shard's rows, in input order. Their counts are within one of each other."""
     return _balanced(costs.astype(np.float64).tobytes(), shards)
 
 
 @functools.lru_cache(4)  # The calls of one step balance the same rows.
-def _balanced(costs_as_bytes: bytes, shards: int) -> list[np.ndarray]:
+def _balanced(costs_as_bytes: bytes, shards: int) -> Shards:
     costs = np.frombuffer(costs_as_bytes)
-    return _levelled(costs, _greedy(costs, shards))
+    near = _exchanged(costs, _even(len(costs), shards), keeps_counts=True)
+    return [np.sort(rows) for rows in _unless_beaten(costs, near, _dealt_evenly)]
 
 
 def balanced_groups(
-    groups: Sequence[np.ndarray], costs: np.ndarray | None, shards: int
-) -> list[np.ndarray]:
-    """Each shard's rows, in input order, with every group whole. With no `costs`, a row costs 1."""
-    weights = np.array([len(g) if costs is None else costs[g].sum() for g in groups], np.float64)
+    groups: Sequence[np.ndarray], costs: np.ndarray | None, shards: int, pad: bool
+) -> Shards:
+    """Each shard's rows, in input order, with every group whole. With no `costs`, a row costs 1.
+
+    With `pad`, a shard that gained a group would make filler on all others, so groups are swapped.
+    """
+    sizes = np.array([len(group) for group in groups], np.float64)
+    weights = sizes if costs is None else np.array([costs[g].sum() for g in groups], np.float64)
     if len(set(weights.tolist())) <= 1:  # Neighbours stay together, so their rows need no copy.
-        chosen = [np.arange(len(groups))[each] for each in even_slices(len(groups), shards)]
+        chosen = _even(len(groups), shards)
     else:
-        chosen = _levelled(weights, _costliest_first(weights, shards))
+        near = _exchanged(weights, _even_by_rows(sizes, shards), keeps_counts=pad)
+        chosen = _unless_beaten(weights, near, _dealt)
     nothing = np.zeros(0, np.int64)
     return [np.sort(np.concatenate([nothing, *(groups[n] for n in each)])) for each in chosen]
 
 
-def _levelled(costs: np.ndarray, rows: list[np.ndarray]) -> list[np.ndarray]:
-    loads = np.array([costs[each].sum() for each in rows])
-    for _ in range(16 * len(rows)):
-        if not _relieve_fullest(costs, rows, loads):
+# Exchanging few items
+
+
+def _even(items: int, shards: int) -> Shards:
+    return [np.arange(each.start, each.stop) for each in even_slices(items, shards)]
+
+
+def _even_by_rows(sizes: np.ndarray, shards: int) -> Shards:
+    """Each group in the even shard that has its middle row, unless that leaves a shard empty."""
+    middles = sizes.cumsum() - sizes / 2
+    starts = [each.start for each in even_slices(int(sizes.sum()), shards)]
+    found = np.split(np.arange(len(sizes)), np.searchsorted(middles, starts[1:]))
+    return found if all(map(len, found)) else _even(len(sizes), shards)
+
+
+def _exchanged(costs: np.ndarray, shards: Shards, keeps_counts: bool) -> Shards:
+    """Have the heaviest shard trade with the others, the lightest first, while that helps."""
+    loads, tries = _loads(costs, shards), _TRIES_A_SHARD * len(shards)
+    goal = _goal(loads)
+    while (before := loads.max()) > goal and tries > 0:
+        heavy = int(loads.argmax())
+        for light in np.argsort(loads, kind="stable")[:-1]:
+            tries -= 1
+            ours, theirs = shards[heavy], shards[light]
+            may_give = len(ours) > (len(theirs) if keeps_counts else 1)
+            if traded := _trade(costs, ours, theirs, loads[heavy] - loads[light], may_give):
+                shards[heavy], shards[light] = traded
+                loads[[heavy, light]] = _loads(costs, traded)
+                if loads[heavy] <= goal or loads[heavy] < loads.max():
+                    break
+        if loads[heavy] >= before:
             break
-    return [np.sort(each) for each in rows]
+    return shards
 
 
-def _costliest_first(costs: np.ndarray, shards: int) -> list[np.ndarray]:
+def _trade(
+    costs: np.ndarray, heavy: np.ndarray, light: np.ndarray, gap: float, may_give: bool
+) -> Shards | None:
+    """The two shards after the few swaps that best close the gap, or None if no swap narrows it.
+
+    With `may_give`, one item may also change sides for nothing.
+    """
+    heavy = heavy[np.argsort(-costs[heavy], kind="stable")]
+    light = light[np.argsort(costs[light], kind="stable")]
+    given, offered = costs[heavy], costs[light]
+    if may_give:
+        place = np.searchsorted(offered, 0)
+        light, offered = np.insert(light, place, -1), np.insert(offered, place, 0)
+
+    # The costliest go for the cheapest while that is not enough. One last swap is then made to fit.
+    pairs = min(len(heavy), len(light))
+    steps = given[:pairs] - offered[:pairs]
+    whole = int(np.searchsorted(steps[steps > 0].cumsum(), gap / 2))
+    ours, theirs = list(range(whole)), list(range(whole))
+    if last := _best_swap(given[whole:], offered[whole:], gap - 2 * steps[:whole].sum()):
+        ours.append(whole + last[0])
+        theirs.append(whole + last[1])
+    if not ours:
+        return None
+    heavy[ours], light[theirs] = light[theirs], heavy[ours]
+    return [heavy[heavy >= 0], light[light >= 0]]
+
+
+def _best_swap(given: np.ndarray, offered: np.ndarray, gap: float) -> tuple[int, int] | None:
+    """The places of the two costs whose swap best closes the gap. `offered` is in rising order."""
+    if gap <= 0 or not len(given) or not len(offered):
+        return None
+    above = np.searchsorted(offered, given - gap / 2)
+    nearest = np.stack([above - 1, above]).clip(0, len(offered) - 1)
+    moved = given - offered[nearest]
+    side, ours = divmod(int(np.abs(moved - gap / 2).argmin()), len(given))
+    return (ours, int(nearest[side, ours])) if 0 < moved[side, ours] < gap else None
+
+
+def _loads(costs: np.ndarray, shards: Shards) -> np.ndarray:
+    return np.array([costs[items].sum() for items in shards])
+
+
+def _goal(loads: np.ndarray) -> float:
+    return float(loads.mean() + _TOLERANCE * abs(loads.mean()))
+
+
+# Dealing all items afresh, which does better where a shard has few
+
+
+def _unless_beaten(
+    costs: np.ndarray, near: Shards, deal: Callable[[np.ndarray, int], Shards]
+) -> Shards:
+    """`near`, unless it misses the tolerance and a fresh deal has a lighter heaviest shard."""
+    if (loads := _loads(costs, near)).max() <= _goal(loads):
+        return near
+    afresh = _levelled(costs, deal(costs, len(near)))
+    # Sums are exact here, so that the order of a shard's items cannot break a tie.
+    return min(near, afresh, key=lambda shards: max(math.fsum(costs[each]) for each in shards))
+
+
+def _dealt(costs: np.ndarray, shards: int) -> Shards:
     """Give each item, the costliest first, to the lightest shard, or else to the emptiest."""
     items: list[list[int]] = [[] for _ in range(shards)]
     heap = [(0.0, 0, shard) for shard in range(shards)]
@@ -54,7 +159,7 @@ def _costliest_first(costs: np.ndarray, shards: int) -> list[np.ndarray]:
     return [np.array(each, dtype=np.int64) for each in items]
 
 
-def _greedy(costs: np.ndarray, shards: int) -> list[np.ndarray]:
+def _dealt_evenly(costs: np.ndarray, shards: int) -> Shards:
     """Give each row, the costliest first, to the lightest shard that has room."""
     size, spare = divmod(len(costs), shards)
     rows: list[list[int]] = [[] for _ in range(shards)]
@@ -69,23 +174,22 @@ def _greedy(costs: np.ndarray, shards: int) -> list[np.ndarray]:
     return [np.array(each, dtype=np.int64) for each in rows]
 
 
-def _relieve_fullest(costs: np.ndarray, rows: list[np.ndarray], loads: np.ndarray) -> bool:
-    """Swap the pair of rows that best levels the fullest shard with a light one, if any does."""
-    full = int(loads.argmax())
-    for light in np.argsort(loads, kind="stable")[:_PARTNERS]:
-        gap = loads[full] - loads[light]
-        if gap <= 0 or not len(rows[light]) or not len(rows[full]):
-            continue
-        rows[light] = rows[light][np.argsort(costs[rows[light]], kind="stable")]
-        given, offered = costs[rows[full]], costs[rows[light]]
-        above = np.searchsorted(offered, given - gap / 2)
-        nearest = np.stack([above - 1, above]).clip(0, len(offered) - 1)
-        moved = given - offered[nearest]
-        side, ours = np.unravel_index(np.abs(moved - gap / 2).argmin(), moved.shape)
-        if 0 < moved[side, ours] < gap:
-            theirs = nearest[side, ours]
-            rows[full][ours], rows[light][theirs] = rows[light][theirs], rows[full][ours]
-            loads[full] -= moved[side, ours]
-            loads[light] += moved[side, ours]
-            return True
-    return False
+def _levelled(costs: np.ndarray, shards: Shards) -> Shards:
+    """Swap single items between the heaviest shard and a light one, while that helps."""
+    loads = _loads(costs, shards)
+    for _ in range(_TRIES_A_SHARD * len(shards)):
+        heavy = int(loads.argmax())
+        for light in np.argsort(loads, kind="stable")[:_PARTNERS]:
+            if (gap := loads[heavy] - loads[light]) <= 0:
+                continue
+            ours = shards[heavy]
+            theirs = shards[light] = shards[light][np.argsort(costs[shards[light]], kind="stable")]
+            if swap := _best_swap(costs[ours], costs[theirs], gap):
+                given, taken = ours[swap[0]], theirs[swap[1]]
+                ours[swap[0]], theirs[swap[1]] = taken, given
+                loads[heavy] -= costs[given] - costs[taken]
+                loads[light] += costs[given] - costs[taken]
+                break
+        else:
+            break
+    return shards

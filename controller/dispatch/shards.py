@@ -37,7 +37,7 @@ def into_shards(
     """One shard a replica: balanced by the rows' `costs`, and cutting none of `groups`."""
     parts: Sequence[Rows]
     if groups is not None:
-        parts = balanced_groups(groups, costs, shards)
+        parts = balanced_groups(groups, costs, shards, pad)
     else:
         parts = even_slices(length, shards) if costs is None else balanced(costs, shards)
     size = max(map(count, parts))
