@@ -11,7 +11,7 @@ import numpy as np
 from controller.transport import blocks
 from controller.transport.blocks import Block
 from controller.transport.fields import Fields
-from controller.transport.locations import Locations, end_to_end, side_by_side
+from controller.transport.locations import Locations, end_to_end, mark_equal, side_by_side
 from controller.transport.reads import MAPPED_BYTES, ReadPlanner, decoded, gathered
 from controller.transport.store import Store, StoredObject, get_all, unpickling
 from dataproto import DataProto, DataProtoError, Metrics, transit
@@ -154,12 +154,17 @@ class StoredBatch:
             columns = decoded(self.schema, [gathered(read, objects) for read in reads], False)
         for block in self.blocks():  # A worker may have written to it meanwhile.
             block.check()
+        self.mark_read()
         fields = self.fields.fetch()
         return transit.put_together(self.schema, self.length, columns, fields, self.row_mask)
 
+    def mark_read(self) -> None:
+        """Note that every row has been read without error, which compared a union's copies."""
+        mark_equal(self.locations)
+
     def _with(self, schema: Schema, fields: Fields) -> StoredBatch:
         kept = [([c for c in each.columns if c in schema.forms], each) for each in self.locations]
-        locations = [Locations(columns, each.runs) for columns, each in kept if columns]
+        locations = [each.of(columns) for columns, each in kept if columns]
         length = self.length if schema.forms or schema.levels else 0
         return StoredBatch(schema, length, locations, fields, self.row_mask if length else None)
 

@@ -50,7 +50,8 @@ class Fields(NamedTuple):
             distinct.setdefault(id(parts[number]), (number, parts[number]))
         if len(distinct) == 1:
             return next(iter(parts.values()))
-        batch = transit.join_fields({number: each.batch for number, each in distinct.values()})
+        # A copy merges its metrics' layers, of which a chain of concats would have ever more.
+        batch = transit.join_fields({n: each.batch.select() for n, each in distinct.values()})
         return cls(batch, {k: v for _, each in distinct.values() for k, v in each.packed.items()})
 
     def has_metrics_of(self, other: Fields) -> bool:

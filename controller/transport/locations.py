@@ -20,14 +20,38 @@ Run = tuple[Block, int, int, tuple[Conversion, ...]]
 
 
 class Locations:
-    """The rows of `columns` are those of `runs`, end to end."""
+    """The rows of `columns` are those of `runs`, end to end.
 
-    __slots__ = ("_ends", "_lookup", "columns", "runs")
+    A concat gives its parts in place of the runs. These are listed only when they are needed, since
+    a chain of concats would otherwise copy all of them at each step.
+    """
 
-    def __init__(self, columns: Iterable[Column], runs: list[Run]) -> None:
-        self.columns, self.runs = tuple(columns), runs
+    __slots__ = ("_ends", "_lookup", "_runs", "columns", "marks")
+
+    def __init__(self, columns: Iterable[Column], runs: list[Run] | tuple[Locations, ...]) -> None:
+        self.columns, self._runs = tuple(columns), runs
+        self.marks: dict[Column, object] = {}  # Copies of a column with the same mark are equal.
         self._ends: list[int] | None = None
         self._lookup: tuple[np.ndarray, ...] | None = None
+
+    @property
+    def runs(self) -> list[Run]:
+        if isinstance(self._runs, tuple):
+            runs: list[Run] = []
+            pending = [self]  # No recursion: a chain may be of any length.
+            while pending:
+                if isinstance(found := pending.pop()._runs, tuple):
+                    pending += reversed(found)
+                else:
+                    runs += found
+            self._runs = runs
+        return self._runs
+
+    def of(self, columns: Iterable[Column]) -> Locations:
+        """The same rows of these columns. What is found out about either holds for both."""
+        other = Locations(columns, self._runs)
+        other.marks = self.marks
+        return other
 
     def take(self, rows: Rows) -> Locations:
         if not transit.count(rows):
@@ -52,9 +76,9 @@ class Locations:
         return self._ends
 
     def _between(self, start: int, stop: int) -> list[Run]:
-        ends, runs = self._run_ends(), []
+        ends, whole, runs = self._run_ends(), self.runs, []
         for index in range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop) + 1):
-            block, first, last, conversions = self.runs[index]
+            block, first, last, conversions = whole[index]
             shift = last - ends[index]
             runs.append((block, max(first, start + shift), min(last, stop + shift), conversions))
         return runs
@@ -71,21 +95,29 @@ class Locations:
         firsts = np.flatnonzero(np.concatenate([[True], ~goes_on]))
         starts, lengths = rows[firsts], np.diff(firsts, append=len(rows))
         found = zip(run_of[firsts].tolist(), starts.tolist(), (starts + lengths).tolist())
-        return [(self.runs[run][0], start, stop, self.runs[run][3]) for run, start, stop in found]
+        runs = self.runs
+        return [(runs[run][0], start, stop, runs[run][3]) for run, start, stop in found]
 
 
 def side_by_side(ours: Sequence[Locations], theirs: Sequence[Locations]) -> list[Locations]:
-    """For a union. A column that lies in two places keeps both, to be compared when it is read."""
+    """For a union. A column that lies in two places keeps both, until a read has compared them."""
     joined = list(ours)
     for added in theirs:
         same = next((n for n, known in enumerate(joined) if known.runs == added.runs), None)
         if same is None:
             joined.append(added)
         else:
-            joined[same] = Locations(
-                dict.fromkeys(joined[same].columns + added.columns), added.runs
-            )
-    return joined
+            joined[same] = joined[same].of(dict.fromkeys(joined[same].columns + added.columns))
+    return _without_equal_copies(joined)
+
+
+def mark_equal(locations: Sequence[Locations]) -> None:
+    """Note that all copies of each column have been compared, so that a union can drop some."""
+    first: dict[Column, Locations] = {}
+    for each in locations:
+        for column in each.columns:
+            if first.setdefault(column, each) is not each:
+                each.marks[column] = first[column].marks.setdefault(column, object())
 
 
 def end_to_end(parts: Sequence[Sequence[Locations]], columns: Iterable[Column]) -> list[Locations]:
@@ -99,7 +131,14 @@ def end_to_end(parts: Sequence[Sequence[Locations]], columns: Iterable[Column]) 
             for copy in range(max(map(len, holders))):
                 chosen = tuple(each[min(copy, len(each) - 1)] for each in holders)
                 together.setdefault(chosen, []).append(column)
-    return [
-        Locations(names, [run for each in chosen for run in each.runs])
-        for chosen, names in together.items()
-    ]
+    return [Locations(names, chosen) for chosen, names in together.items()]
+
+
+def _without_equal_copies(locations: Sequence[Locations]) -> list[Locations]:
+    kept, seen = [], set[object]()
+    for each in locations:
+        marks = {column: each.marks.get(column) for column in each.columns}
+        if columns := [column for column, mark in marks.items() if mark not in seen]:
+            kept.append(each.of(columns))
+        seen.update(filter(None, marks.values()))
+    return kept

@@ -57,8 +57,8 @@ class ReadPlanner:
         spans = []
         for block, start, stop, conversions in locations.runs:
             part, renumbering = found[block, conversions]
-            shift = 0 if renumbering is None else renumbering.shift(start)
-            spans.append((part, start + shift, stop + shift))
+            rows = (start, stop) if renumbering is None else renumbering.of(start, stop)
+            spans.append((part, *rows))
         is_copied = len(spans) > 1 and not any(conversions for _, conversions in parts)
         serials = tuple([each.serial for each in used if isinstance(each, StoredObject)])
         origin = serials if is_copied and len(serials) == len(used) else None
@@ -105,17 +105,14 @@ def gathered(read: Read, objects: Sequence[Packed | Columns]) -> Columns:
     for part, start, stop in read.spans:
         ranges[part].append((start, stop))
     parts = []
-    for (holders, conversions), wanted in zip(read.parts, ranges):
+    for (holders, _), wanted in zip(read.parts, ranges):
         opened: Columns = {}
         for holder in map(objects.__getitem__, holders):
             opened |= (
                 holder if isinstance(holder, dict) else open_block(holder, read.columns, wanted)
             )
-        for column, form, pad_values in conversions:
-            if column in read.columns:
-                opened[column] = transit.converted(column, opened[column], form, dict(pad_values))
         parts.append(opened)
-    return {c: transit.gather(c, [part[c] for part in parts], read.spans) for c in read.columns}
+    return {column: _gathered_column(read, column, parts, ranges) for column in read.columns}
 
 
 class LastGathered:
@@ -156,6 +153,26 @@ def decoded(schema: Schema, reads: Sequence[Columns], borrow: bool) -> dict[Colu
     return transit.decode(columns if reads else _no_rows(schema.forms), borrow)
 
 
+def _gathered_column(
+    read: Read, column: Column, parts: Sequence[Columns], ranges: Sequence[Ranges]
+) -> transit.Encoded:
+    """A part is cut before it is converted, so that reading one row does not pad a whole block."""
+    sources, renumberings = [part[column] for part in parts], {}
+    for number, (_, conversions) in enumerate(read.parts):
+        if steps := [(form, dict(pads)) for name, form, pads in conversions if name == column]:
+            kept = _merged(ranges[number])
+            rows = cut(parts[number], [column], kept)[column]
+            for form, pad_values in steps:
+                rows = transit.converted(column, rows, form, pad_values)
+            sources[number], renumberings[number] = rows, _Renumbering(kept)
+    spans = read.spans
+    if renumberings:
+        spans = [
+            (n, *renumberings[n].of(a, b)) if n in renumberings else (n, a, b) for n, a, b in spans
+        ]
+    return transit.gather(column, sources, spans)
+
+
 def _key(read: Read) -> Any:
     return read.origin, tuple(read.spans)
 
@@ -184,6 +201,7 @@ class _Renumbering:
         self._starts = [start for start, _ in kept]
         self._firsts = [0, *itertools.accumulate([stop - start for start, stop in kept])]
 
-    def shift(self, row: int) -> int:
-        index = bisect.bisect_right(self._starts, row) - 1
-        return self._firsts[index] - self._starts[index]
+    def of(self, start: int, stop: int) -> tuple[int, int]:
+        index = bisect.bisect_right(self._starts, start) - 1
+        shift = self._firsts[index] - self._starts[index]
+        return start + shift, stop + shift
