@@ -16,6 +16,7 @@ from controller.future import DataProtoFuture, wait
 from controller.group import WorkerGroup, typed
 from controller.method import Method
 from controller.registration import Dispatch, register
+from controller.sessions import session
 from controller.stream import Stream
 from controller.tracing import trace
 from controller.verl import (
@@ -53,6 +54,7 @@ __all__ = [
     "make_nd_compute_dataproto_dispatch_fn",
     "register",
     "register_dispatch_mode",
+    "session",
     "trace",
     "typed",
     "wait",

@@ -15,9 +15,11 @@ class WorkerError(RuntimeError):
         method: The name of the method.
         remote_traceback: The worker's traceback, as text.
         rows: For a piece of a queue call, the positions of its rows in the input. Else empty.
+        unit: If a `Stream` raised it, the number of the unit that failed. Else None.
     """
 
     rows: Sequence[int] = ()
+    unit: int | None = None
 
     def __init__(
         self, message: str, ranks: Sequence[int] = (), method: str = "", remote_traceback: str = ""
@@ -50,6 +52,15 @@ class ResourceError(RuntimeError):
 
 class StoreFullError(WorkerError, ResourceError):
     """A worker's result did not fit in the object store."""
+
+
+def add_context(error: BaseException, before: str = "", after: str = "") -> None:
+    """Say more in an error of any class: in its message if that is plain text, else in a note."""
+    is_plain = len(error.args) == 1 and error.args[0] == str(error)
+    if is_plain:
+        error.args = (f"{before}{': ' * bool(before)}{error}\n\n{after}".rstrip(),)
+    else:
+        error.add_note(f"{before}{after}")
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -7,24 +7,36 @@ import contextlib
 import copy
 import functools
 import logging
-import queue
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from controller.call import Call
+from controller import waiting
+from controller.call import context
+from controller.call.pending import Call
+from controller.call.spec import FutureArgument
+from controller.call.submit import cancel_all
 from controller.errors import WorkerTimeoutError
-from controller.planning import Pending
 from controller.scheduling import faults
+from controller.scheduling.outages import outages_of
 from controller.scheduling.threads import CALLBACKS, TIDIER
 from controller.transport.batch import StoredBatch
 from controller.transport.packet import pickling
 from controller.transport.store import PROCESS_STORE, Store
 from controller.transport.values import Result
-from controller.waiting import are_done, wait_for, when_done
+from controller.waiting import are_done, when_done
 from dataproto import DataProto, DataProtoError, Metrics, transit
 from dataproto.transit import Key, key_list, whole_number
 
@@ -46,7 +58,7 @@ else:
     _AnyArgument = object
 
 
-class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
+class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
     """What `group.method.submit(...)` returns. Pass it to any group in place of its value.
 
     The future of a batch has the batch's row operations. Each returns a new future, without
@@ -105,21 +117,25 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
         if (call := self._call) is None:
             yield np.arange(length_of(self)), self
             return
-        news: queue.SimpleQueue[Call] = queue.SimpleQueue()
-        call.watch(news.put, on_progress=True)
-        try:
-            given = 0
-            while not call.is_done or given < len(call.finished):
-                if given == len(call.finished):
-                    call.scheduler.backend.check()
-                    news.get()
-                    continue
+        given = 0
+        while not call.is_done or given < len(call.finished):
+            if given < len(call.finished):
                 rows, result = call.part(call.finished[given])
                 given += 1
                 yield rows, DataProtoFuture(result, store=self._store)
-        finally:
-            call.unwatch(news.put)
-        call.raise_if_failed()
+                continue
+            news = waiting.Signal()
+            call.watch(news.set, on_progress=True)
+            try:
+                if given == len(call.finished):
+                    waiting.refuse_to_block("as_completed()")
+                    context.refuse_deadlock([[call]])
+                    check_backends([call])
+                    waiting.wait_for([[news]], 1, None)
+            finally:
+                call.unwatch(news.set)
+        if call.has_failed:
+            self._result()
 
     def add_done_callback(self: Future, fn: Callable[[Future], object]) -> None:
         """Call `fn(future)` when it is done, has failed or is cancelled; at once if it already is.
@@ -138,18 +154,19 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
         else:
             when_done(self._calls, lambda: CALLBACKS.run(run))
 
-    def cancel(self) -> bool:
+    def cancel(self, running: bool = False) -> bool:
         """Drop what has not been sent, and return whether there was any.
 
         That is all of a call, or the remaining pieces of a queue call. `get` then raises
         `concurrent.futures.CancelledError`. A derived future cancels the calls that it is made of,
         but for those that another pending call needs.
+
+        With `running`, a queue call is cancelled even if all its pieces have been sent. Its async
+        pieces that are running get `asyncio.CancelledError`, so an engine can abort them.
         """
         if self._call is not None:
-            return self._call.cancel()
-        latest_first = sorted(self._calls, key=lambda call: call.terms.order, reverse=True)
-        cancelled = [call.cancel() for call in latest_first if not call.is_needed()]
-        return any(cancelled)
+            return self._call.cancel(running)
+        return cancel_all(self._calls, running)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._get_async().__await__()
@@ -241,7 +258,7 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
         )
 
     def __repr__(self) -> str:
-        methods = ", ".join(dict.fromkeys(call.terms.method for call in self._calls))
+        methods = ", ".join(dict.fromkeys(call.spec.method for call in self._calls))
         state = "done" if self.done() else "running"
         return f"<DataProtoFuture of {methods}: {state}>" if methods else "<DataProtoFuture: done>"
 
@@ -264,30 +281,38 @@ class DataProtoFuture(Pending, Awaitable[T], _AnyArgument):
         return [call for call in dict.fromkeys(calls) if call.has_failed or not call.is_done]
 
     async def _get_async(self) -> T:
-        loop, is_done = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(is_done.set)
-
-        _check_backends(self._calls)
-        stop = when_done(self._calls, wake)
-        try:
-            await is_done.wait()
-        finally:
-            stop()
+        calls, is_an_episodes = self._calls, waiting.is_on_episode_loop()
+        if not are_done(calls):
+            context.refuse_deadlock([calls])
+            check_backends(calls)
+            # Local workers need a thread. For an episode, the driver lends its own.
+            if is_an_episodes or all(call.scheduler.group.has_processes for call in calls):
+                await waiting.done(calls)
+        if is_an_episodes:
+            for call in calls:
+                call.raise_if_failed()
+            if self._call is not None and self._call.is_quick_to_read():
+                return self._finished_result().fetch()
         return await asyncio.to_thread(self.get)
 
     def _result(self, timeout: float | None = None) -> Result:
+        """Wait for it, on a user's behalf."""
         calls = self._calls
+        if waiting.is_on_episode_loop():  # Even if it is done, or timing would decide this.
+            waiting.refuse_to_block("get()")
         if not are_done(calls):
-            _check_backends(calls)
-            wait_for([calls], 1, timeout)
-        for call in calls:
+            wait_for_calls([calls], 1, timeout)
+            if not are_done(calls):
+                raise _still_running(next(call for call in calls if not call.is_done), timeout or 0)
+        try:
+            return self._finished_result()
+        except Exception as error:
+            acknowledge(error)
+            raise
+
+    def _finished_result(self) -> Result:
+        for call in self._calls:
             call.raise_if_failed()
-        for call in calls:
-            if not call.is_done:
-                raise _still_running(call, timeout or 0)
         result = self._derive(_batch)
         assert result is not None
         return result
@@ -346,15 +371,30 @@ def wait(
     if given and count > len(given):
         raise DataProtoError(f"Cannot wait for {count} of {len(given)} futures.")
     if given and sum(future.done() for future in given) < count:
-        _check_backends([call for future in given for call in future._calls])
-        wait_for([future._calls for future in given], count, timeout)
+        if timeout is None:
+            wait_for_calls([future._calls for future in given], count, None)
+        elif timeout > 0:  # It ends by itself, whatever the calls wait for.
+            _wait([future._calls for future in given], count, timeout)
     states = [(future, future.done()) for future in given]
     return [f for f, is_done in states if is_done], [f for f, is_done in states if not is_done]
 
 
+def wait_for_calls(each: Collection[Sequence[Any]], count: int, timeout: float | None) -> None:
+    """Wait for `count` of the collections of calls, unless only the waiter could end that."""
+    context.refuse_deadlock(each, count)
+    _wait(each, count, timeout)
+
+
+def acknowledge(error: BaseException) -> None:
+    """The error is being raised to a user. What an episode gets, its stream will raise."""
+    for outage in outages_of(error) if context.episode.get() is None else ():
+        if (scheduler := outage.scheduler) is not None and not outage.is_dealt_with:
+            scheduler.ask(scheduler.schedule.acknowledge, outage)
+
+
 def length_of(future: DataProtoFuture[Any]) -> int:
-    """The number of rows with columns in a future's batch. It waits, but fetches none."""
-    batch = _batch(future._result())
+    """The number of rows with columns in a finished future's batch. It fetches none."""
+    batch = _batch(future._finished_result())
     return batch.length if batch.has_columns else 0
 
 
@@ -386,13 +426,19 @@ def _tidy(reference: weakref.ref[DataProtoFuture[Any]]) -> None:
             future._derive(only_if_stored)
 
 
-def _check_backends(calls: Iterable[Call]) -> None:
+def _wait(each: Collection[Sequence[Call]], count: int, timeout: float | None) -> None:
+    waiting.refuse_to_block("waiting for a future")
+    check_backends(call for calls in each for call in calls)
+    waiting.wait_for(each, count, timeout)
+
+
+def check_backends(calls: Iterable[Call]) -> None:
     for scheduler in {call.scheduler for call in calls if not call.is_done}:
         scheduler.backend.check()
 
 
 def _still_running(call: Call, seconds: float) -> WorkerTimeoutError:
-    method, scheduler = call.terms.method, call.scheduler
+    method, scheduler = call.spec.method, call.scheduler
     advice = "The call goes on, and get() can be tried again."
     if ranks := scheduler.ask(scheduler.schedule.running_ranks, call):
         return faults.timed_out(method, ranks, seconds, advice)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 from controller.backends.protocol import Placement
+from controller.call.spec import CallSpec
 from controller.dispatch.mode import Options
 from controller.method import Method
-from controller.registration import registered
-from controller.session import START_TIMEOUT, Role, Session, amount
+from controller.runtime import CLOSE_TIMEOUT, START_TIMEOUT, Role, Runtime, amount, registered
 from controller.worker import Worker
 from dataproto import DataProtoError
 from dataproto.transit import whole_number
@@ -58,34 +57,39 @@ class WorkerGroup(Generic[W]):
             raise DataProtoError(f"Rename the registered methods {taken}: a group has its own.")
         size = whole_number("size", size, 1)
         placement = Placement(size, amount("cpus", cpus or 0), amount("gpus", gpus))
-        self._open(Session({"": role}, placement, backend, timeout, start_timeout), {"": ""})
+        self._open(Runtime({"": role}, placement, backend, timeout, start_timeout), {"": ""})
 
     @property
     def world_size(self) -> int:
         """The number of workers."""
-        return self._session.placement.size
+        return self._runtime.placement.size
 
     @property
     def workers(self) -> list[Any]:
         """By rank: Ray's actor handles, or on the local backend the workers themselves."""
-        return self._session.scheduler.backend.workers
+        return self._runtime.scheduler.backend.workers
 
     def restart(self) -> None:
         """End the workers, hung or not, and build new ones from the same arguments.
 
-        The last successful call of each method with `replay=True` is then repeated.
+        The last successful call of each method with `replay=True` is then repeated. So is one
+        that the group's failure kept from running.
         """
-        self._session.restart()
+        self._runtime.restart(self)
 
-    def close(self) -> None:
-        """End the workers and free what they reserved. Unfinished calls fail."""
-        self._session.close()
+    def close(self, timeout: float = CLOSE_TIMEOUT) -> None:
+        """End the workers and free what they reserved. Unfinished calls fail.
+
+        An idle worker exits as a Python program does, and is killed if that takes more than
+        `timeout` seconds. A busy worker is killed at once.
+        """
+        self._runtime.close(amount("timeout", timeout))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._session.close()
+        self._runtime.close()
 
     def __getattr__(self, name: str) -> Method[..., Any]:
         methods = vars(self).get("_methods", {})
@@ -100,16 +104,16 @@ class WorkerGroup(Generic[W]):
         return [*super().__dir__(), *self._methods]
 
     def _method(self, role: str, name: str, options: Options) -> Method[..., Any]:
-        endpoint = functools.partial(self._session.endpoint, self, role, name)
-        return Method(endpoint, options, getattr(self._session.roles[role].cls, name))
+        is_async, _ = self._runtime.member(role, name)
+        return Method(self, CallSpec.of(role, name, options, is_async=is_async))
 
-    def _open(self, session: Session, prefixes: Mapping[str, str]) -> None:
+    def _open(self, runtime: Runtime, prefixes: Mapping[str, str]) -> None:
         """Offer the methods of the roles in `prefixes`, each under its role's prefix."""
-        self._session = session
+        self._runtime = runtime
         self._methods = {
             prefix + name: (role, name, options)
             for role, prefix in prefixes.items()
-            for name, options in registered(session.roles[role].cls).items()
+            for name, options in registered(runtime.roles[role].cls).items()
         }
 
 

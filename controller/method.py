@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
-from controller.call import Endpoint, mode_of, submit
+from controller import waiting
+from controller.call import context
+from controller.call.pending import Call
+from controller.call.spec import CallSpec, SessionSpec, mode_of
+from controller.call.submit import submit
 from controller.dispatch.custom import Custom
 from controller.dispatch.mode import Execute, Mode, Options
+from controller.errors import WorkerError
 from controller.future import DataProtoFuture
-from controller.transport.blocks import summed_keys
+from controller.runtime import Runtime
+from controller.scheduling.scheduler import Scheduler
 from dataproto import DataProtoError
 from dataproto.transit import key_list
 
@@ -24,23 +31,23 @@ _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 class Method(Generic[Params, Returns]):
     """A registered method, bound to a group. Calling it calls the workers, and waits for them."""
 
-    def __init__(
-        self, endpoint: Callable[[Options], Endpoint], options: Options, function: Any
-    ) -> None:
+    def __init__(self, group: Any, spec: CallSpec, scheduler: Scheduler | None = None) -> None:
         """A group makes its methods itself."""
-        self._endpoint, self._options, self._function = endpoint, options, function
-        self.__doc__ = function.__doc__
-        summed_keys.update(options.summed_keys())
+        self._group, self._spec = group, spec
+        self._runtime: Runtime = group._runtime
+        self._scheduler = scheduler  # a session's, which does not outlast a restart
+        self._function = getattr(self._runtime.roles[spec.role or ""].cls, spec.method)
+        self.__doc__, self.__name__ = self._function.__doc__, spec.method
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Returns:
         """Make the call, and wait for its result. With `blocking=False`, return its future."""
-        call = submit(self._endpoint(self._options), args, kwargs)
-        future: DataProtoFuture[Any] = DataProtoFuture(call)
-        if not self._options.blocking:
-            return cast(Returns, future)
+        if not self._spec.options.blocking:
+            return cast(Returns, self.submit(*args, **kwargs))
+        waiting.refuse_to_block(f"the blocking call of {self._spec.method}")
+        call = self._submit(args, kwargs)
         try:
-            return future.get()
-        except KeyboardInterrupt:  # Nobody is left to read it, so it need not be sent.
+            return cast(Returns, DataProtoFuture(call).get())
+        except (KeyboardInterrupt, DataProtoError):  # Nobody is left to read it, if it is unsent.
             call.cancel()
             raise
 
@@ -49,7 +56,7 @@ class Method(Generic[Params, Returns]):
 
         The workers get the arguments as they are now, whatever you do to them afterwards.
         """
-        return DataProtoFuture(submit(self._endpoint(self._options), args, kwargs))
+        return DataProtoFuture(self._submit(args, kwargs))
 
     def options(self, **overrides: Any) -> Self:
         """This method with other values for any option of `register` or of `Dispatch.queue`.
@@ -58,25 +65,52 @@ class Method(Generic[Params, Returns]):
         score = verifier.score.options(retries=config.retries, timeout=config.timeout)
         ```
         """
-        is_async = inspect.iscoroutinefunction(self._function)
-        options = checked_options({**vars(self._options), **overrides}, is_async)
-        return type(self)(self._endpoint, options, self._function)
+        old = self._spec
+        options = checked_options({**vars(old.options), **overrides}, old.is_async)
+        spec = CallSpec.of(
+            old.role, old.method, options, is_async=old.is_async, session=old.session
+        )
+        if spec.session is not None and spec.queue is None:
+            raise DataProtoError("A session's calls are a queue's. Call other modes on the group.")
+        self._runtime.expect(options)
+        return type(self)(self._group, spec, self._scheduler)
 
     # With these, `help` and `inspect` take it for the worker's own method.
 
-    @property
-    def __signature__(self) -> inspect.Signature | None:
-        return self._endpoint(self._options).signature or inspect.signature(self._function)
+    if not TYPE_CHECKING:  # A checker would accept any attribute.
 
-    @property
-    def __name__(self) -> str:
-        return self._endpoint(self._options).name
+        def __getattr__(self, name: str) -> inspect.Signature:
+            if name != "__signature__":  # As a property, it would be the class's signature too.
+                raise AttributeError(f"A group's method has no attribute {name!r}.")
+            return self._signature() or inspect.signature(self._function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self
 
     def __repr__(self) -> str:
-        return f"<group method {self.__name__}{self.__signature__}, {self._options.dispatch_mode}>"
+        mode = self._spec.options.dispatch_mode
+        return f"<group method {self.__name__}{inspect.signature(self)}, {mode}>"
+
+    # Private
+
+    def _in_session(self, session: SessionSpec, scheduler: Scheduler) -> Self:
+        return type(self)(self._group, self._spec._replace(session=session), scheduler)
+
+    def _signature(self) -> inspect.Signature | None:
+        return self._runtime.member(self._spec.role or "", self._spec.method)[1]
+
+    def _submit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        spec, runtime = self._spec, self._runtime
+        if spec.session is not None and spec.session not in context.open_sessions:
+            raise DataProtoError(f"The session of {spec.method} is closed. Call it in the block.")
+        if spec.mode.passes_arguments_on and (signature := self._signature()) is not None:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                message = f"{spec.method} was not sent: TypeError: {error}. It takes {signature}."
+                raise WorkerError(message, (), spec.method) from error
+        scheduler, meshes = self._scheduler or runtime.scheduler, runtime.meshes[spec.role or ""]
+        return submit(scheduler, spec, {**dict(enumerate(args)), **kwargs}, self._group, meshes)
 
 
 def checked_options(given: Mapping[str, Any], is_async: bool | None) -> Options:
@@ -91,6 +125,8 @@ def checked_options(given: Mapping[str, Any], is_async: bool | None) -> Options:
         raise DataProtoError(
             "pad_values must be a dict, of columns and the values to pad them with."
         )
+    if isinstance(values["priority"], bool) or not isinstance(values["priority"], numbers.Integral):
+        raise DataProtoError(f"priority must be a whole number, not {values['priority']!r}.")
     for name in ("balance", "together"):
         if not isinstance(values[name], str | tuple | None):
             raise DataProtoError(f"{name} must name one column, not {values[name]!r}.")

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal, TypedDict, Unpack, overload
 
 from controller.dispatch.lists import AllToAll, ByRank, OneToAll
-from controller.dispatch.mode import Execute, Mode, Options
+from controller.dispatch.mode import Execute, Mode
 from controller.dispatch.queue import Fallback, Queue
-from controller.dispatch.rows import Rows, RowsToList
+from controller.dispatch.rows import RowsToBatch, RowsToList
 from controller.dispatch.weights import JoinWeights
 from controller.method import checked_options
+from controller.runtime import OPTIONS_MARK
 from controller.signatures import (
     ReturnsFuture,
     ReturnsList,
@@ -24,10 +25,7 @@ from controller.signatures import (
     ReturnsWeights,
     TakesAnything,
 )
-from controller.worker import methods_of
 from dataproto.transit import Key
-
-_MARK = "_dataproto_options"
 
 AnyMode = Mode | Mapping[str, Callable[..., Any]]
 
@@ -35,9 +33,9 @@ AnyMode = Mode | Mapping[str, Callable[..., Any]]
 class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an instance of it)
     """The dispatch modes: how a call's arguments reach the ranks, and their results come back."""
 
-    DP_COMPUTE_PROTO: Final = Rows("DP_COMPUTE_PROTO")
+    DP_COMPUTE_PROTO: Final = RowsToBatch("DP_COMPUTE_PROTO")
     """Batches are split by row, other arguments go to every rank, and the results are joined."""
-    DP_COMPUTE_PROTO_WITH_FUNC: Final = Rows("DP_COMPUTE_PROTO_WITH_FUNC")
+    DP_COMPUTE_PROTO_WITH_FUNC: Final = RowsToBatch("DP_COMPUTE_PROTO_WITH_FUNC")
     """verl's name for `DP_COMPUTE_PROTO` when the first argument is a function."""
     DP_COMPUTE_METRIC: Final = RowsToList("DP_COMPUTE_METRIC")
     """Batches are split by row, and the result is a list."""
@@ -51,9 +49,9 @@ class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an insta
     """Every rank gets the arguments and returns its part of a model. The result is a `Weights`."""
 
     @staticmethod
-    def mesh(name: str) -> Rows:
+    def mesh(name: str) -> RowsToBatch:
         """`DP_COMPUTE_PROTO` over the shards that the workers declared with `register_mesh`."""
-        return Rows(f"mesh({name!r})", name)
+        return RowsToBatch(f"mesh({name!r})", name)
 
     @staticmethod
     def queue(
@@ -67,9 +65,10 @@ class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an insta
     ) -> Queue:
         """Cut the batch into pieces, and give each to a worker that is free.
 
-        The results are joined in input order. The method must hold no collective, other than
-        within one replica of `mesh`. With `retries` or `fallback`, a worker that dies or hangs is
-        replaced while the others go on.
+        The results are joined in input order. A call with no batch is one piece, and returns its
+        result as it is. The method must hold no collective, other than within one replica of
+        `mesh`. With `retries` or `fallback`, a worker that dies, hangs or keeps failing is replaced
+        while the others go on.
 
         ```python
         @register(Dispatch.queue(rows=1, slots=32, retries=2, timeout=300))
@@ -100,6 +99,7 @@ class _Keywords(TypedDict, total=False):
     pad_values: Mapping[Key, Any] | None
     totals: Iterable[Key] | None
     replay: bool
+    priority: int
 
 
 @overload
@@ -121,7 +121,7 @@ def register(
 ) -> ReturnsOne: ...
 @overload
 def register(
-    dispatch_mode: Rows | Queue,
+    dispatch_mode: RowsToBatch | Queue,
     execute_mode: Execute = ...,
     blocking: Literal[True] = ...,
     materialize_futures: bool = ...,
@@ -174,6 +174,7 @@ def register(
     pad_values: Mapping[Key, Any] | None = None,
     totals: Iterable[Key] | None = None,
     replay: bool = False,
+    priority: int = 0,
 ) -> Any:
     """Make a worker's method callable on its group.
 
@@ -194,27 +195,24 @@ def register(
         columns: Only these columns travel.
         copy: With False, the method only reads its batches, and gets the store's own memory. In a
             call with no batch, that holds for the tensors of any argument.
-        together: Rows with one value in this column go to one rank or piece.
+        together: RowsToBatch with one value in this column go to one rank or piece.
         pad_values: Results of different widths are right-padded with these values when joined.
         totals: Columns whose sum over the whole call the method can read with `data.total`.
-        replay: Repeat this method's last successful call on a worker that is replaced or restarted.
+        replay: The method sets a worker's state, as loading weights does. Later pieces wait for it
+            and fail if it fails, and a new worker repeats its last successful call.
+        priority: The call overtakes the unsent queue calls and open sessions of a lower priority.
     """
     options = checked_options(dict(locals()), is_async=None)
 
     def mark(method: Any) -> Any:
-        if hasattr(method, _MARK):  # Registered under another name, whose options must stay.
+        if hasattr(method, OPTIONS_MARK):  # Registered under another name, whose options must stay.
             method = _alias(method)
         function = getattr(method, "__func__", method)
         options.dispatch_mode.check(options, inspect.iscoroutinefunction(function))
-        setattr(function, _MARK, options)
+        setattr(function, OPTIONS_MARK, options)
         return method
 
     return mark
-
-
-def registered(cls: type) -> dict[str, Options]:
-    marks = {name: getattr(method, _MARK, None) for name, method in methods_of(cls).items()}
-    return {name: options for name, options in marks.items() if isinstance(options, Options)}
 
 
 def _alias(method: Callable[..., Any]) -> Callable[..., Any]:

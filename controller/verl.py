@@ -9,11 +9,11 @@ from typing import Any
 from controller.backends.protocol import Placement
 from controller.dispatch.custom import Custom
 from controller.dispatch.mode import Execute, Options
-from controller.dispatch.rows import Rows
+from controller.dispatch.rows import RowsToBatch
 from controller.group import BackendName, WorkerGroup, worker_class
 from controller.method import Method
 from controller.registration import Dispatch
-from controller.session import START_TIMEOUT, Role, Session
+from controller.runtime import START_TIMEOUT, Role, Runtime
 from dataproto import DataProtoError
 from dataproto.transit import whole_number
 
@@ -132,16 +132,16 @@ class RayWorkerGroup(WorkerGroup[Any]):
             )
         if use_gpu is False:
             placement = replace(placement, gpus=0)
-        session = Session(roles, placement, backend, timeout, start_timeout, worker_env)
-        self._open(session, {name: f"{name}_" if name else "" for name in roles})
+        runtime = Runtime(roles, placement, backend, timeout, start_timeout, worker_env)
+        self._open(runtime, {name: f"{name}_" if name else "" for name in roles})
 
     def spawn(self, prefix_set: Iterable[str]) -> dict[str, RayWorkerGroup]:
         """A group for each named role. They share their processes, and close together."""
         groups = {name: object.__new__(RayWorkerGroup) for name in prefix_set}
         for name, group in groups.items():
-            if name not in self._session.roles:
-                raise DataProtoError(f"There is no role {name!r} in {list(self._session.roles)}.")
-            group._open(self._session, {name: ""})
+            if name not in self._runtime.roles:
+                raise DataProtoError(f"There is no role {name!r} in {list(self._runtime.roles)}.")
+            group._open(self._runtime, {name: ""})
         return groups
 
     def execute_all_async(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -169,8 +169,8 @@ class RayWorkerGroup(WorkerGroup[Any]):
         """The result of any method on rank 0."""
         return self._any_method(method_name, _RANK_ZERO)(*args, **kwargs)
 
-    def _open(self, session: Session, prefixes: Mapping[str, str]) -> None:
-        super()._open(session, prefixes)
+    def _open(self, runtime: Runtime, prefixes: Mapping[str, str]) -> None:
+        super()._open(runtime, prefixes)
         self._prefixes = prefixes
         for name in self._methods.keys() & {"close", "restart"}:  # verl's groups have neither.
             setattr(self, name, self._method(*self._methods[name]))
@@ -179,11 +179,11 @@ class RayWorkerGroup(WorkerGroup[Any]):
         """The role and the name of a method, registered or not."""
         for role, prefix in self._prefixes.items():
             name = method_name.removeprefix(prefix)
-            if method_name.startswith(prefix) and hasattr(self._session.roles[role].cls, name):
+            if method_name.startswith(prefix) and hasattr(self._runtime.roles[role].cls, name):
                 return role, name
         for role in self._prefixes:  # verl's spawned groups keep the prefix here.
             name = method_name.removeprefix(f"{role}_")
-            if hasattr(self._session.roles[role].cls, name):
+            if hasattr(self._runtime.roles[role].cls, name):
                 return role, name
         raise DataProtoError(f"The workers have no method {method_name!r}.")
 
@@ -192,7 +192,7 @@ class RayWorkerGroup(WorkerGroup[Any]):
 
     def _direct(self, rank: int, method_name: str) -> Callable[..., Any]:
         role, name = self._find(method_name)
-        scheduler = self._session.scheduler
+        scheduler = self._runtime.scheduler
         scheduler.check(name)
         return scheduler.backend.direct(rank, role, name)
 
@@ -201,7 +201,7 @@ _ALL = Options(Dispatch.ALL_TO_ALL)
 _RANK_ZERO = Options(Dispatch.ALL_TO_ALL, Execute.RANK_ZERO)
 
 
-def make_nd_compute_dataproto_dispatch_fn(mesh_name: str) -> Rows:
+def make_nd_compute_dataproto_dispatch_fn(mesh_name: str) -> RowsToBatch:
     """verl's name for `Dispatch.mesh`."""
     return Dispatch.mesh(mesh_name)
 

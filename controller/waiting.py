@@ -1,14 +1,36 @@
-"""Waiting for calls, without a thread or a poll."""
+"""Waiting for calls, without a thread or a poll; and which threads must never wait."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import math
+import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
+
+from dataproto import DataProtoError
 
 Watcher = Callable[[Any], None]  # It is given what it watches.
 Stop = Callable[[], None]
+
+
+class NeedsAThread(Protocol):
+    """Workers that run only in a thread that is lent to them: the local backend's."""
+
+    def serve_next(self, wait: bool) -> bool:
+        """Serve one message, if there is any. Only with `wait` is another thread waited for."""
+
+
+# Every call depends on these threads, so a finalizer that runs on one must not wait.
+scheduling_threads: dict[int, object] = {}
+episode_threads: set[int] = set()
+# Workers whose calls were left unfinished by `submit`. Any thread that waits serves them.
+unattended: set[NeedsAThread] = set()
+_waiters: set[queue.SimpleQueue[None]] = set()
 
 
 class Watchable:
@@ -32,7 +54,7 @@ class Watchable:
             if on_progress:
                 watcher(self)
 
-    def _end(self, has_failed: bool) -> None:
+    def _finish(self, has_failed: bool) -> None:
         self.has_failed, self.is_done = has_failed, True
         for watcher in self._watchers.copy():
             self._tell_the_end(watcher)
@@ -40,6 +62,13 @@ class Watchable:
     def _tell_the_end(self, watcher: Watcher) -> None:
         if self._watchers.pop(watcher, None) is not None:  # Of two threads, only one gets it.
             watcher(self)
+
+
+class Signal(Watchable):
+    """Something to wait for that is no call."""
+
+    def set(self, *ignored: object) -> None:
+        self._finish(has_failed=False)
 
 
 def are_done(calls: Collection[Watchable]) -> bool:
@@ -67,24 +96,101 @@ def when_done(calls: Collection[Watchable], callback: Callable[[], object]) -> S
     return stop
 
 
-def wait_for(each: Collection[Collection[Watchable]], count: int, timeout: float | None) -> None:
-    """Return when `count` of the collections are done, or after `timeout` seconds."""
-    enough: queue.SimpleQueue[None] = queue.SimpleQueue()
+def wait_for(
+    each: Collection[Collection[Watchable]],
+    count: int,
+    timeout: float | None,
+    workers: NeedsAThread | None = None,
+    lends_thread: bool = True,
+) -> None:
+    """Return when `count` of the collections are done, or after `timeout` seconds.
+
+    Meanwhile this thread is lent to `workers`, and with `lends_thread` to any that are unattended.
+    """
+    news: queue.SimpleQueue[None] = queue.SimpleQueue()
     finished: list[None] = []
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
     def one_more() -> None:
         finished.append(None)
         if len(finished) >= count:
-            enough.put(None)
+            news.put(None)
 
     stops = [when_done(calls, one_more) for calls in each]
     try:
-        enough.get(timeout=as_timeout(timeout))
+        _waiters.add(news)
+        while len(finished) < count and (left := deadline - time.monotonic()) > 0:
+            has_served = workers is not None and workers.serve_next(wait=True)
+            for other in unattended.copy() if lends_thread else ():
+                has_served |= other.serve_next(wait=False)
+            if not has_served:
+                news.get(timeout=as_timeout(left))
     except queue.Empty:
         pass
     finally:
+        _waiters.discard(news)
         for stop in stops:
             stop()
+
+
+async def done(calls: Collection[Watchable]) -> None:
+    """Return when they `are_done`."""
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(_resolve, woken)
+
+    stop = when_done(calls, wake)
+    try:
+        await woken
+    finally:
+        stop()
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():  # Its task may have been cancelled.
+        future.set_result(None)
+
+
+def wake_waiters() -> None:
+    """There may be a message to serve."""
+    for news in _waiters.copy():
+        news.put(None)
+
+
+def is_scheduling() -> bool:
+    return threading.get_ident() in scheduling_threads
+
+
+def is_on_episode_loop() -> bool:
+    return threading.get_ident() in episode_threads
+
+
+def refuse_to_block(what: str) -> None:
+    """Raise in a thread that `what` would be waiting for."""
+    if is_on_episode_loop():
+        raise DataProtoError(
+            f"In an episode, {what} would stop every other episode. Write "
+            "`await group.method.submit(...)`, or `await future`."
+        )
+    if is_scheduling():
+        raise DataProtoError(
+            f"A finalizer cannot use {what}: it is running on a thread that the calls need. Use "
+            "submit, or close the object before it is dropped."
+        )
+
+
+def stall_seconds() -> float:
+    """How long a wait may see no progress before it counts as stalled."""
+    text = os.environ.get("DATAPROTO_STALL_SECONDS", "300")
+    try:
+        if (seconds := float(text)) >= 0:
+            return seconds or math.inf
+    except ValueError:
+        pass
+    raise DataProtoError(f"DATAPROTO_STALL_SECONDS must be seconds, or 0 for never, not {text!r}.")
 
 
 def as_timeout(seconds: float | None) -> float | None:

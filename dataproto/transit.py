@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDictBase
 
 from dataproto import columns, jagged, joining, shard, wire
+from dataproto.atomic import remove, replacing
 from dataproto.columns import Key, Rows, count, even_slices, positions, resolve
 from dataproto.container import DataProto
 from dataproto.encoded import (
@@ -62,6 +63,8 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "ExportedMetrics", "Layer", "export_metrics", "restore_metrics", "record_as", "recording_as",
     # Checks
     "equal", "key_list", "whole_number",
+    # Files
+    "remove", "replacing",
 ]  # fmt: skip
 
 _POSITION = "_dataproto_position"

@@ -45,7 +45,7 @@ def test_every_error_class_is_exported(package):
         if isinstance(node, ast.ClassDef)
         and any(re.search("(Error|Exception|Warning)$", ast.unparse(base)) for base in node.bases)
     }
-    always_caught = {"NeedsPickleError", "_CancelledAtTimeout"}
+    always_caught = {"NeedsPickleError", "NodeLost", "_CancelledAtTimeout"}
     assert defined and defined - always_caught <= set(package.__all__)
 
 

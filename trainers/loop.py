@@ -148,7 +148,7 @@ class Run:
         self._bar.set_postfix({name: reduced[key] for name, key in shown.items()}, refresh=False)
 
     def _save(self) -> None:
-        stream, units = self.rollouts.save()
+        stream, units = self.rollouts.checkpoint()
         self.trainer.check_loads()
         state = {
             "step": self.step,
@@ -189,7 +189,7 @@ class Run:
         for name, role in self.trainer.learners.items():
             role.load(self.folder.role_files(self.step, name))
         self.trainer.share_weights()
-        self.rollouts.load(state, self.folder.units(state))
+        self.rollouts.resume(state, self.folder.units(state))
         self.interval.load_state_dict(state["interval"])
         self.tracker.load_state_dict(state["tracker"])
         self.folder.write_settings(self.config)

@@ -27,7 +27,7 @@ class Rollouts(Stream):
             pad_values={"prompt_ids": 0, "prompt_mask": False},
         )
 
-    def save(self) -> tuple[dict[str, Any], dict[int, DataProto]]:
+    def checkpoint(self) -> tuple[dict[str, Any], dict[int, DataProto]]:
         """Wait for the units under way. Returns the state as JSON data, and their results."""
         state = self.state_dict(wait=True)
         # A failed unit could only be made again with later weights, so there is no exact state.
@@ -36,7 +36,7 @@ class Rollouts(Stream):
         results = state.pop("results")
         return state, results
 
-    def load(self, checkpoint: dict[str, Any], results: Mapping[int, DataProto]) -> None:
+    def resume(self, checkpoint: dict[str, Any], results: Mapping[int, DataProto]) -> None:
         # Version 1 has no stream. Each of its steps was one unit, and none was left under way.
         counts = dict.fromkeys(["batches", "started", "delivered"], checkpoint["step"])
         state = checkpoint.get("stream", self.state_dict() | counts)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import queue
 import threading
 import time
 from collections import deque
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextvars import ContextVar
 from typing import Any
 
+from controller import waiting
 from controller.backends import stacks
 from controller.backends.host import Host
 from controller.backends.process_state import ProcessState
@@ -24,9 +24,8 @@ _turn = ContextVar("turn", default=_one_at_a_time)
 
 
 class LocalBackend:
-    """The scheduler only queues messages. Whichever thread has submitted a call serves them."""
+    """The scheduler only queues messages. A thread that submits or waits serves them."""
 
-    has_timeouts = False
     store: Store = PROCESS_STORE
     waiting_for: str | None = None
 
@@ -39,7 +38,6 @@ class LocalBackend:
         self._sent: deque[tuple[int, Envelope, Sequence[Handle], OnReply]] = deque()
         self._unanswered: set[tuple[int, int]] = set()  # ranks and numbers
         self._running: int | None = None  # the rank whose turn it is
-        self._drivers: set[queue.SimpleQueue[Any]] = set()
 
     @property
     def workers(self) -> list[Any]:
@@ -53,27 +51,33 @@ class LocalBackend:
     ) -> None:
         self._unanswered.add((rank, envelope.number))
         self._sent.append((rank, envelope, message, on_reply))
-        for news in self._drivers.copy():
-            news.put(None)
+        waiting.wake_waiters()
 
     def cancel(self, rank: int, number: int) -> None:
         if (rank, number) in self._unanswered:
             self._hosts[rank].cancel(number)
 
     def drive(self, call: Watchable) -> None:
-        news: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        try:
-            self._drivers.add(news)
-            call.watch(news.put)
-            while self._sent or not call.is_done:
-                if not self._sent:
-                    news.get()
-                    continue
-                with _alone():
-                    if self._sent:  # Another thread may have had its turn first.
-                        self._serve_next()
-        finally:
-            self._drivers.discard(news)
+        """Lend this thread to the workers until the call has ended."""
+        waiting.wait_for([[call]], 1, None, workers=self)
+        for _ in range(len(self._sent)):  # such as the other pieces of a call that has failed
+            self.serve_next(wait=True)
+
+    def defer(self) -> None:
+        """A call was not driven, so any thread that waits is to lend itself."""
+        waiting.unattended.add(self)
+        waiting.wake_waiters()
+
+    def serve_next(self, wait: bool) -> bool:
+        # A worker that waits must not be given the next message of its own group.
+        if not self._sent or not (wait or _turn.get() is _one_at_a_time):
+            return False
+        with _alone(wait) as is_alone:
+            if has_one := is_alone and bool(self._sent):  # Another thread may have been first.
+                self._serve_first()
+        if has_one and waiting.unattended:
+            waiting.wake_waiters()  # They may have found the turn taken.
+        return has_one
 
     def check(self) -> None:
         pass
@@ -94,12 +98,13 @@ class LocalBackend:
         return texts
 
     def stop(self, busy: Set[int] = frozenset(), seconds: float = 0) -> None:
+        waiting.unattended.discard(self)
         deadline = time.monotonic() + seconds
         for rank, host in enumerate(self._hosts):
             is_busy = rank in busy or rank == self._running
             host.close(0 if is_busy else max(deadline - time.monotonic(), 0))
 
-    def _serve_next(self) -> None:
+    def _serve_first(self) -> None:
         """Wherever an interrupt falls, the message is either still queued or has been answered."""
         rank, envelope, message, on_reply = self._sent[0]
         try:
@@ -121,11 +126,15 @@ _INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[None]:
+def _alone(wait: bool) -> Iterator[bool]:
     """A worker lends its turn to the groups that it calls, from any thread, one at a time."""
-    with _turn.get():
-        token = _turn.set(threading.RLock())
-        try:
-            yield
-        finally:
+    turn, token = _turn.get(), None
+    try:
+        if turn.acquire(blocking=wait):
+            token = _turn.set(threading.RLock())
+        yield token is not None
+    finally:
+        if token is not None:
             _turn.reset(token)
+        with contextlib.suppress(RuntimeError):  # It was not acquired. An interrupt can hide which.
+            turn.release()

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from controller.transport.messages import Envelope, Failure
 from controller.transport.packet import Packed
 from controller.transport.store import Handle, Node, Store
-from controller.waiting import Watchable
 
 # Gets a packed `Reply` and the handle of its body; or a `Failure`, if the worker could not reply.
 OnReply = Callable[[Packed | Failure, Handle], None]
@@ -25,7 +24,6 @@ class Placement:
 
 
 class Backend(Protocol):
-    has_timeouts: bool
     store: Store
     # While `start` waits, the words that follow "waiting for". Any thread may read them.
     waiting_for: str | None
@@ -51,9 +49,6 @@ class Backend(Protocol):
 
         The message is still answered. A plain method, or one that has ended, is not affected.
         """
-
-    def drive(self, call: Watchable) -> None:
-        """Lend the caller's thread to a call that it has submitted, if the workers need one."""
 
     def check(self) -> None:
         """Raise if no reply can ever come."""

@@ -1,25 +1,31 @@
 """A user's own `dispatch_fn` and `collect_fn`, and how `pad` and `balance` apply around them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from controller.dispatch.lists import ByRank
-from controller.dispatch.mode import Arguments, CallView, Mode, Plan, Returned
+from controller.dispatch.mode import Arguments, Mode, Returned, Split
 from controller.dispatch.rows import common_length, is_padded
 from controller.dispatch.shards import into_shards
 from controller.errors import ResultError
-from controller.scheduling.line import ahead_of
+from controller.scheduling.order import ahead_of
 from controller.transport.batch import StoredBatch
 from controller.transport.values import Computed, Result, fetched
 from dataproto import DataProtoError, transit
 
+if TYPE_CHECKING:
+    from controller.call.plan import Planner
+    from controller.call.spec import CallSpec
 
-@dataclass
-class _CustomPlan(Plan):
+
+@dataclass(frozen=True)
+class _CustomSplit(Split):
     group: Any = None
     arranged: int = 0  # how many rows `dispatch_fn` was given, if it is not the input's own
     restore: np.ndarray | None = None  # which of those are the input's, in its order
@@ -42,14 +48,14 @@ class Custom(Mode):
                 "A custom dispatch mode needs two functions: dispatch_fn, collect_fn."
             )
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
         batches = {p: v for p, v in arguments.items() if isinstance(v, StoredBatch)}
-        pad, balance = is_padded(batches.values(), call), call.options.balance
+        pad, balance = is_padded(batches.values(), spec), spec.options.balance
         rows, restore = np.zeros(0), None
         if pad or balance is not None:
-            costs = None if balance is None else call.row_sums(balance, "balance")
+            costs = None if balance is None else planner.row_sums(balance, "balance")
             shards = into_shards(
-                common_length(batches.values(), call), call.size, pad, costs
+                common_length(batches.values(), spec), planner.size, pad, costs
             ).shards
             shards.sort(key=lambda shard: -transit.count(shard.rows))  # as `chunk` cuts them
             rows = np.concatenate([transit.positions(shard.rows) for shard in shards])
@@ -62,36 +68,35 @@ class Custom(Mode):
             }
         args = [fetched(value) for place, value in arguments.items() if isinstance(place, int)]
         kwargs = {key: fetched(value) for key, value in arguments.items() if isinstance(key, str)}
-        match self.dispatch_fn(call.group, *args, **kwargs):
+        match self.dispatch_fn(planner.group, *args, **kwargs):
             case [list() | tuple() as new_args, dict() as new_kwargs]:
-                dealt = ByRank().split(dict(enumerate(new_args)) | new_kwargs, call)
-                return _CustomPlan(
+                dealt = ByRank().split(dict(enumerate(new_args)) | new_kwargs, spec, planner)
+                return _CustomSplit(
                     dealt.tasks,
                     dealt.replicas,
-                    group=call.group,
+                    group=planner.group,
                     arranged=len(rows),
                     restore=restore,
                 )
-        raise DataProtoError(f"The dispatch_fn of {call.terms.method} must return (args, kwargs).")
+        raise DataProtoError(f"The dispatch_fn of {spec.method} must return (args, kwargs).")
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
-        assert isinstance(plan, _CustomPlan)
-        terms = call.terms
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
+        assert isinstance(split, _CustomSplit)
 
         def collected() -> Any:
-            with ahead_of(terms.order):
-                result = self.collect_fn(plan.group, [r.result.fetch() for r in returned.values()])
-            if plan.restore is None or not transit.is_batch(result):
+            with ahead_of(spec.order):
+                result = self.collect_fn(split.group, [r.result.fetch() for r in returned.values()])
+            if split.restore is None or not transit.is_batch(result):
                 return result
             if not transit.take_apart(result).columns:
                 return result
-            if len(result) != plan.arranged:
+            if len(result) != split.arranged:
                 raise ResultError(
-                    f"{terms.method} was given {plan.arranged} rows and collected {len(result)}. "
+                    f"{spec.method} was given {split.arranged} rows and collected {len(result)}. "
                     "With pad or balance it must return the rows in the order received.",
-                    method=terms.method,
+                    method=spec.method,
                 )
-            return result[torch.from_numpy(plan.restore)]
+            return result[torch.from_numpy(split.restore)]
 
         return Computed(collected)
 

@@ -1,13 +1,19 @@
 """The modes that pass arguments whole: to every rank, by rank, or to rank 0."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from controller.dispatch.mode import Arguments, CallView, Mode, Plan, Returned, each_rank
+from controller.dispatch.mode import Arguments, Mode, Returned, Split, each_rank
 from controller.scheduling.records import Replica
 from controller.transport.values import Result, StoredValue, Summary, ValueList
 from dataproto import DataProtoError
+
+if TYPE_CHECKING:
+    from controller.call.plan import Planner
+    from controller.call.spec import CallSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,8 +22,8 @@ class OneToAll(Mode):
 
     name: str = "ONE_TO_ALL"
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
-        return Plan([arguments] * call.size, each_rank(call.size))
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        return Split([arguments] * planner.size, each_rank(planner.size))
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,18 +33,18 @@ class ByRank(Mode):
     name: str = "DP_COMPUTE"
     deals_lists = True
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
         for place, value in arguments.items():
-            if not _is_by_rank(value, call.size, (list, tuple)):
+            if not _is_by_rank(value, planner.size, (list, tuple)):
                 raise DataProtoError(
-                    f"Argument {place!r} of {call.terms.method} must be a list of {call.size}, one "
+                    f"Argument {place!r} of {spec.method} must be a list of {planner.size}, one "
                     "a rank. To send all ranks the same, use Dispatch.ONE_TO_ALL."
                 )
         lists = {place: _items(value) for place, value in arguments.items()}
         tasks = [
-            {place: items[rank] for place, items in lists.items()} for rank in range(call.size)
+            {place: items[rank] for place, items in lists.items()} for rank in range(planner.size)
         ]
-        return Plan(tasks, each_rank(call.size))
+        return Split(tasks, each_rank(planner.size))
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,9 +54,9 @@ class AllToAll(Mode):
     name: str = "ALL_TO_ALL"
     deals_lists = True
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
-        are_by_rank = all(_is_by_rank(value, call.size, (list,)) for value in arguments.values())
-        return (ByRank() if are_by_rank else OneToAll()).split(arguments, call)
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        are_by_rank = all(_is_by_rank(value, planner.size, (list,)) for value in arguments.values())
+        return (ByRank() if are_by_rank else OneToAll()).split(arguments, spec, planner)
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,10 +65,10 @@ class RankZero(Mode):
 
     name: str = "RANK_ZERO"
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
-        return Plan([arguments], [Replica((0,), 0)])
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        return Split([arguments], [Replica((0,), 0)])
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
         return returned[0].result
 
     def __repr__(self) -> str:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from controller.dispatch.shards import Sharding
-from controller.scheduling.records import QueuePolicy, Replica, Terms
+from controller.scheduling.records import Replica
 from controller.transport.batch import StoredBatch
 from controller.transport.messages import Place
 from controller.transport.values import Result, StoredValue, ValueList
 from dataproto import DataProtoError
 from dataproto.transit import Key, ShardInfo
+
+if TYPE_CHECKING:
+    from controller.call.plan import Planner
+    from controller.call.spec import CallSpec
 
 # A batch is a `StoredBatch`. Any other argument is itself, or a `Result` that stands for it.
 Arguments = dict[Place, Any]
@@ -47,20 +52,26 @@ class Options:
     pad_values: Mapping[Key, Any] = field(default_factory=dict)
     totals: tuple[Key, ...] = ()
     replay: bool = False
+    priority: int = 0
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.columns or self.together or self.balance or self.totals)
 
     def summed_keys(self) -> list[Key]:
         return [*self.totals, *([] if self.balance is None else [self.balance])]
 
 
-@dataclass
-class Plan:
-    """A call, split into tasks."""
+@dataclass(frozen=True)
+class Split:
+    """A call's tasks, as a mode makes them."""
 
-    tasks: list[Arguments]
+    tasks: Sequence[Arguments]
     replicas: Sequence[Replica]  # Task `i` goes to replica `i`, unless there are `pieces`.
     pieces: Sequence[int] = ()  # For a queue: the tasks, in the order to start them.
     sharding: Sharding | None = None  # which rows each task has
     info: ShardInfo | None = None  # what every task's batches are told of the whole call
+    result: Result | None = None  # of a call that has no tasks
 
 
 class Returned(NamedTuple):
@@ -68,24 +79,6 @@ class Returned(NamedTuple):
 
     result: StoredBatch | StoredValue
     rank: int | None
-
-
-class CallView(Protocol):
-    """What a mode may know of the call that it splits. `collect` has `terms` and `options` only."""
-
-    terms: Terms
-    options: Options
-    size: int  # of the group
-    group: Any
-
-    def replicas(self, mesh: str | None) -> list[Replica]:
-        """The replicas of a mesh, by shard. With no mesh, each rank is one."""
-
-    def row_sums(self, key: Key, option: str) -> np.ndarray:
-        """The sum of each row of a column of the arguments, which `option` names."""
-
-    def row_groups(self, key: Key) -> list[np.ndarray]:
-        """The positions of the rows that have each value of a column, in first-seen order."""
 
 
 class Mode(ABC):
@@ -98,29 +91,24 @@ class Mode(ABC):
     name: str
     takes: ClassVar[frozenset[str]] = frozenset({"replay"})  # of the options that not all modes do
     deals_lists: ClassVar[bool] = False  # whether a list may hold an argument for each rank
+    joins_rows: ClassVar[bool] = False  # whether the result is one batch
     passes_arguments_on: ClassVar[bool] = True  # so that they must fit the method's signature
     returns_weights: ClassVar[bool] = False  # whether a rank's result is stored as shards
     mesh: str | None = None  # the mesh that `split` needs
 
     @abstractmethod
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
         """The tasks. No row is moved: a shard is `batch.take(rows)`."""
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
         """The call's result, from those of its collected tasks in order. By default, a list."""
         return ValueList([each.result for each in returned.values()])
 
     def part(
-        self, plan: Plan, task: int, returned: Returned, call: CallView
+        self, split: Split, task: int, returned: Returned, spec: CallSpec
     ) -> tuple[np.ndarray, Result]:
         """One task's share of the input and of the result, for `as_completed`."""
         return np.array([task]), returned.result
-
-    def queue_policy(self) -> QueuePolicy | None:
-        return None
-
-    def fall_back(self, piece: Any, error: BaseException) -> Any:
-        raise error
 
     def with_options(self, options: Mapping[str, Any]) -> Mode:
         """The same mode with other values for its own parameters."""
@@ -142,8 +130,9 @@ class Mode(ABC):
         return f"Dispatch.{self.name}"
 
 
-def each_rank(size: int) -> list[Replica]:
-    return [Replica((rank,), rank) for rank in range(size)]
+@functools.lru_cache(16)
+def each_rank(size: int) -> Sequence[Replica]:
+    return tuple(Replica((rank,), rank) for rank in range(size))
 
 
 _ROWS = "as Dispatch.DP_COMPUTE_PROTO and Dispatch.mesh(...) do with Execute.ALL"

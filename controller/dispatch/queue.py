@@ -1,23 +1,28 @@
 """`Dispatch.queue`: small pieces, each to whichever worker is free."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from controller.dispatch import rows as sharded
-from controller.dispatch.mode import Arguments, CallView, Execute, Mode, Options, Plan, Returned
+from controller.dispatch.mode import Arguments, Execute, Mode, Options, Returned, Split
 from controller.dispatch.shards import into_pieces
 from controller.errors import WorkerError
-from controller.scheduling.records import QueuePolicy
 from controller.transport.values import Result
 from dataproto import DataProto, DataProtoError
 from dataproto.transit import ShardInfo, whole_number
+
+if TYPE_CHECKING:
+    from controller.call.plan import Planner
+    from controller.call.spec import CallSpec
 
 Fallback = Callable[[DataProto, WorkerError], DataProto]
 
@@ -32,6 +37,7 @@ class Queue(Mode):
     mesh: str | None = None
     name: str = "queue(...)"
     takes = frozenset({"balance", "together", "totals", "pad_values"})
+    joins_rows = True
 
     def __post_init__(self) -> None:
         for name, least in (("rows", 1), ("slots", 1), ("retries", 0)):
@@ -46,38 +52,35 @@ class Queue(Mode):
         if not isinstance(self.mesh, str | None):
             raise DataProtoError(f"mesh must be the name of a declared mesh, not {self.mesh!r}.")
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
-        options, batches = call.options, sharded.batches_to_split(arguments, call)
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        options, batches = spec.options, sharded.batches_to_split(arguments, spec)
         if not batches:
-            raise DataProtoError(
-                f"{call.terms.method} cuts a batch into pieces, but was given none. Pass a "
-                "DataProto, or the future of one."
-            )
-        groups = None if options.together is None else call.row_groups(options.together)
-        sharding = into_pieces(sharded.common_length(batches, call), self.rows, groups)
+            return Split([arguments], planner.replicas(self.mesh), [0])
+        groups = None if options.together is None else planner.row_groups(options.together)
+        sharding = into_pieces(sharded.common_length(batches, spec), self.rows, groups)
         pieces = list(range(len(sharding.shards)))
         if options.balance is not None:
-            costs = call.row_sums(options.balance, "balance")
+            costs = planner.row_sums(options.balance, "balance")
             pieces.sort(key=lambda piece: -costs[sharding.shards[piece].rows].sum())
-        info = ShardInfo(sharded.totals(batches, call), None, (), 0)
+        info = ShardInfo(sharded.totals(batches, spec, planner), None, (), 0)
         tasks = sharded.shard_arguments(arguments, sharding)
-        return Plan(tasks, call.replicas(self.mesh), pieces, sharding, info)
+        return Split(tasks, planner.replicas(self.mesh), pieces, sharding, info)
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
-        return sharded.joined(plan, returned, {task: task for task in returned}, call, "piece")
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
+        if split.sharding is None:  # With no batch it is one piece, whose result is the call's.
+            return returned[0].result
+        return sharded.joined(split, returned, {task: task for task in returned}, spec, "piece")
 
     def part(
-        self, plan: Plan, task: int, returned: Returned, call: CallView
+        self, split: Split, task: int, returned: Returned, spec: CallSpec
     ) -> tuple[np.ndarray, Result]:
-        return sharded.shard_and_result(plan, task, returned, call)
+        if split.sharding is None:
+            return super().part(split, task, returned, spec)
+        return sharded.shard_and_result(split, task, returned, spec)
 
-    def queue_policy(self) -> QueuePolicy:
-        has_fallback = self.fallback is not None
-        return QueuePolicy(self.slots, self.retries, self.timeout, has_fallback, self.mesh)
-
-    def fall_back(self, piece: Any, error: BaseException) -> Any:
-        assert self.fallback is not None and isinstance(error, WorkerError)
-        return self.fallback(piece, error)
+    @property
+    def outlives_a_worker(self) -> bool:
+        return (self.retries > 0 or self.fallback is not None) and self.mesh is None
 
     def with_options(self, options: Mapping[str, Any]) -> Mode:
         own = {field.name for field in dataclasses.fields(self)} - {"name"}

@@ -1,14 +1,17 @@
 """The modes that give each replica one shard of the rows."""
 
+from __future__ import annotations
+
 import math
 import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from controller.dispatch.mode import Arguments, CallView, Mode, Plan, Returned
+from controller.dispatch.mode import Arguments, Mode, Returned, Split
 from controller.dispatch.shards import Shard, Sharding, into_shards
 from controller.errors import ResultError
 from controller.scheduling.records import Replica
@@ -17,111 +20,116 @@ from controller.transport.values import Computed, Result, StoredValue, Summary, 
 from dataproto import DataProtoError, transit
 from dataproto.transit import Key, ShardInfo
 
+if TYPE_CHECKING:
+    from controller.call.plan import Planner
+    from controller.call.spec import CallSpec
+
 
 @dataclass(frozen=True, repr=False)
 class Sharded(Mode):
-    """What `Rows` and `RowsToList` share: how rows are split."""
+    """What `RowsToBatch` and `RowsToList` share: how rows are split."""
 
     name: str
     mesh: str | None = None
     takes = frozenset({"pad", "balance", "together", "totals", "replay"})
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
-        options, batches = call.options, batches_to_split(arguments, call)
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        options, batches = spec.options, batches_to_split(arguments, spec)
         if not batches and (types := _batch_like_types(arguments)):
             warnings.warn(
-                f"{call.terms.method} splits batches by row, but its {types[0]} is no DataProto or "
+                f"{spec.method} splits batches by row, but its {types[0]} is no DataProto or "
                 "TensorDict. Nothing was split: every rank gets all of it.",
                 stacklevel=2,
             )
-        replicas, length = call.replicas(self.mesh), common_length(batches, call)
-        costs = None if options.balance is None else call.row_sums(options.balance, "balance")
-        groups = None if options.together is None else call.row_groups(options.together)
-        sharding = into_shards(length, len(replicas), is_padded(batches, call), costs, groups)
+        replicas, length = planner.replicas(self.mesh), common_length(batches, spec)
+        costs = None if options.balance is None else planner.row_sums(options.balance, "balance")
+        groups = None if options.together is None else planner.row_groups(options.together)
+        sharding = into_shards(length, len(replicas), is_padded(batches, spec), costs, groups)
         # A rank with no rows is called all the same, as the method may hold a collective.
         counted = [
             replica if shard.real or not length else Replica(replica.ranks, None)
             for replica, shard in zip(replicas, sharding.shards)
         ]
         shard_costs = [] if costs is None else [costs[shard.rows] for shard in sharding.shards]
-        info = ShardInfo(totals(batches, call), options.balance, shard_costs, 0)
-        return Plan(shard_arguments(arguments, sharding), counted, (), sharding, info)
+        info = ShardInfo(totals(batches, spec, planner), options.balance, shard_costs, 0)
+        return Split(shard_arguments(arguments, sharding), counted, (), sharding, info)
 
     def part(
-        self, plan: Plan, task: int, returned: Returned, call: CallView
+        self, split: Split, task: int, returned: Returned, spec: CallSpec
     ) -> tuple[np.ndarray, Result]:
-        return shard_and_result(plan, task, returned, call)
+        return shard_and_result(split, task, returned, spec)
 
 
 @dataclass(frozen=True, repr=False)
-class Rows(Sharded):
+class RowsToBatch(Sharded):
     """The results are joined into one batch."""
 
     takes = Sharded.takes | {"pad_values"}
+    joins_rows = True
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
-        return joined(plan, returned, {task: each.rank for task, each in returned.items()}, call)
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
+        return joined(split, returned, {task: each.rank for task, each in returned.items()}, spec)
 
 
 @dataclass(frozen=True, repr=False)
 class RowsToList(Sharded):
     """The results are a list. Their rows, end to end, are in input order."""
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
-        sharding = plan.sharding
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
+        sharding = split.sharding
         assert sharding is not None
         is_shuffled = sharding.order is not None and bool((np.diff(sharding.order) != 1).any())
         for task, (result, rank) in returned.items():
             shard = sharding.shards[task]
             has_filler = shard.real < transit.count(shard.rows)
             if (is_shuffled or has_filler) and _is_per_row(result, shard):
-                raise _refusal(call, rank, "a value for each row, but not as a batch")
-        results = [without_filler(plan, task, each, call) for task, each in returned.items()]
+                raise _refusal(spec, rank, "a value for each row, but not as a batch")
+        results = [without_filler(split, task, each, spec) for task, each in returned.items()]
         batches = [each for each in results if isinstance(each, StoredBatch) and each.has_columns]
         if not is_shuffled or not batches:
             return ValueList(results)
         for batch, (_, rank) in zip(batches, returned.values()):
             if not batch.fields.has_metrics_of(batches[0].fields):
-                raise _refusal(call, rank, "both rows and metrics of its own")
-        whole = joined(plan, returned, {task: each.rank for task, each in returned.items()}, call)
+                raise _refusal(spec, rank, "both rows and metrics of its own")
+        whole = joined(split, returned, {task: each.rank for task, each in returned.items()}, spec)
         assert isinstance(whole, StoredBatch)
         return ValueList(
             [whole.take(rows) for rows in transit.even_slices(whole.length, len(results))]
         )
 
 
-def batches_to_split(arguments: Arguments, call: CallView) -> list[StoredBatch]:
+def batches_to_split(arguments: Arguments, spec: CallSpec) -> list[StoredBatch]:
     """The batches. A `TensorDict` that is meant as one, but cannot be split, raises."""
     batches = [value for value in arguments.values() if isinstance(value, StoredBatch)]
     for value in arguments.values():
         size = _summary(value).tensordict_size
         if size is not None and (size or not batches):
             raise DataProtoError(
-                f"{call.terms.method} splits its batches by row, but was given a TensorDict of "
+                f"{spec.method} splits its batches by row, but was given a TensorDict of "
                 f"batch_size {size}. Build it with batch_size=[number_of_rows]."
             )
     return batches
 
 
-def common_length(batches: Iterable[StoredBatch], call: CallView) -> int:
+def common_length(batches: Iterable[StoredBatch], spec: CallSpec) -> int:
     lengths = {batch.length for batch in batches if batch.has_columns}
     if len(lengths) > 1:
         raise DataProtoError(
-            f"The batches given to {call.terms.method} have {sorted(lengths)} rows, so their "
+            f"The batches given to {spec.method} have {sorted(lengths)} rows, so their "
             "shards would not line up. Give them one length, or pass what is not split in "
             "meta_info."
         )
     return lengths.pop() if lengths else 0
 
 
-def is_padded(batches: Iterable[StoredBatch], call: CallView) -> bool:
-    return any(call.options.pad or batch.fields.batch.is_padding_enabled() for batch in batches)
+def is_padded(batches: Iterable[StoredBatch], spec: CallSpec) -> bool:
+    return any(spec.options.pad or batch.fields.batch.is_padding_enabled() for batch in batches)
 
 
-def totals(batches: list[StoredBatch], call: CallView) -> dict[Key, int | float]:
+def totals(batches: list[StoredBatch], spec: CallSpec, planner: Planner) -> dict[Key, int | float]:
     found: dict[Key, int | float] = {}
-    for key in call.options.totals:
-        sums = call.row_sums(key, "totals")
+    for key in spec.options.totals:
+        sums = planner.row_sums(key, "totals")
         masks = [b.row_mask for b in batches if b.row_mask is not None and b.length == len(sums)]
         real = sums[np.logical_and.reduce(masks)] if masks else sums
         found[key] = math.fsum(real) if real.dtype.kind == "f" else int(real.sum())
@@ -137,39 +145,39 @@ def shard_arguments(arguments: Arguments, sharding: Sharding) -> list[Arguments]
 
 
 def without_filler(
-    plan: Plan, task: int, returned: Returned, call: CallView
+    split: Split, task: int, returned: Returned, spec: CallSpec
 ) -> StoredBatch | StoredValue:
-    result, sharding = returned.result, plan.sharding
+    result, sharding = returned.result, split.sharding
     assert sharding is not None
     if not (sharding.keeps_rows and isinstance(result, StoredBatch) and result.has_columns):
         return result
     rows, real = sharding.shards[task]
-    _check_rows(transit.count(rows), result.length, returned.rank, call)
+    _check_rows(transit.count(rows), result.length, returned.rank, spec)
     return result if real == result.length else result.take(slice(0, real, 1))
 
 
 def shard_and_result(
-    plan: Plan, task: int, returned: Returned, call: CallView
+    split: Split, task: int, returned: Returned, spec: CallSpec
 ) -> tuple[np.ndarray, Result]:
-    assert plan.sharding is not None
-    return plan.sharding.shards[task].real_positions(), without_filler(plan, task, returned, call)
+    assert split.sharding is not None
+    return split.sharding.shards[task].real_positions(), without_filler(split, task, returned, spec)
 
 
 def joined(
-    plan: Plan,
+    split: Split,
     returned: Mapping[int, Returned],
     numbers: Mapping[int, int | None],
-    call: CallView,
+    spec: CallSpec,
     unit: str = "rank",
 ) -> Result:
     """The results as one batch in input order, or None. Errors call tasks by `numbers`."""
-    sharding, method = plan.sharding, call.terms.method
+    sharding, method = split.sharding, spec.method
     assert sharding is not None
     if all(_summary(each.result).type_name == "NoneType" for each in returned.values()):
         return Computed(None)
     parts = {}
     for task, each in returned.items():
-        part = without_filler(plan, task, each, call)
+        part = without_filler(split, task, each, spec)
         if not isinstance(part, StoredBatch):
             raise ResultError(
                 f"{method} returned a {part.summary.type_name} {_where(each.rank)}, but its "
@@ -182,33 +190,33 @@ def joined(
     if sharding.keeps_rows and any(part.has_columns for part in parts.values()):
         for (task, each), part in zip(returned.items(), parts.values()):
             if not part.has_columns:
-                _check_rows(transit.count(sharding.shards[task].rows), 0, each.rank, call)
+                _check_rows(transit.count(sharding.shards[task].rows), 0, each.rank, spec)
     try:
-        whole = StoredBatch.concat(parts, call.options.pad_values)
+        whole = StoredBatch.concat(parts, spec.options.pad_values)
     except DataProtoError as error:
         problem = re.sub("Pass (pad_values)", r"Register the method with \1", str(error))
         raise DataProtoError(f"In the results of {method}, one part a {unit}: {problem}") from None
     return whole.take(sharding.order) if sharding.order is not None and whole.has_columns else whole
 
 
-def _check_rows(given: int, returned: int, rank: int | None, call: CallView) -> None:
+def _check_rows(given: int, returned: int, rank: int | None, spec: CallSpec) -> None:
     if returned != given:
         raise ResultError(
-            f"{call.terms.method} got {given} rows {_where(rank)} and returned {returned}. With "
+            f"{spec.method} got {given} rows {_where(rank)} and returned {returned}. With "
             "pad, balance, together or a batch's auto_padding it must return its shard's rows in "
             "the order received, or only metrics. To filter rows, drop those.",
             _ranks(rank),
-            call.terms.method,
+            spec.method,
         )
 
 
-def _refusal(call: CallView, rank: int | None, returned: str) -> ResultError:
+def _refusal(spec: CallSpec, rank: int | None, returned: str) -> ResultError:
     return ResultError(
-        f"{call.terms.method} returned {returned} {_where(rank)}. After pad, balance or together, "
+        f"{spec.method} returned {returned} {_where(rank)}. After pad, balance or together, "
         "a list of such results cannot be put back as the input was. Return a DataProto, with "
         "Dispatch.DP_COMPUTE_PROTO.",
         _ranks(rank),
-        call.terms.method,
+        spec.method,
     )
 
 

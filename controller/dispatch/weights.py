@@ -1,18 +1,19 @@
 """`Dispatch.WEIGHTS`: every rank returns its part of one model."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from controller.dispatch.mode import (
     Arguments,
-    CallView,
     Execute,
     Mode,
     Options,
-    Plan,
     Returned,
+    Split,
     each_rank,
 )
 from controller.transport.values import Computed, Result, StoredShards
@@ -20,6 +21,10 @@ from controller.transport.weights.index import families_of
 from controller.transport.weights.reader import Chunk, Reader
 from controller.weights import Weights
 from dataproto import DataProtoError, Metrics
+
+if TYPE_CHECKING:
+    from controller.call.plan import Planner
+    from controller.call.spec import CallSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,10 +34,10 @@ class JoinWeights(Mode):
     name: str = "WEIGHTS"
     returns_weights = True
 
-    def split(self, arguments: Arguments, call: CallView) -> Plan:
-        return Plan([arguments] * call.size, each_rank(call.size))
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        return Split([arguments] * planner.size, each_rank(planner.size))
 
-    def collect(self, plan: Plan, returned: Mapping[int, Returned], call: CallView) -> Result:
+    def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
         parts = {rank: cast(StoredShards, each.result) for rank, each in returned.items()}
         manifests, method = {r: part.manifest for r, part in parts.items()}, parts[0].stored.method
         families = families_of(manifests, method)

@@ -21,23 +21,24 @@ class Deadlines:
 
     def limit(self, attempt: Attempt) -> float | None:
         """The seconds that the attempt may run."""
-        terms = attempt.state.terms
-        if attempt.is_replay or terms.role is None:
+        spec = attempt.state.spec
+        if attempt.is_repeat or spec.role is None:
             return self._start_timeout
-        return (terms.queue.timeout if terms.queue else None) or self._timeout
+        return (spec.queue.timeout if spec.queue else None) or self._timeout
 
     def start(self, attempt: Attempt, now: float) -> None:
         if (limit := self.limit(attempt)) is not None:
-            is_cancelled_first = attempt.piece is not None and attempt.state.terms.is_async
+            is_cancelled_first = attempt.piece is not None and attempt.state.spec.is_async
             attempt.due = now + limit + CANCEL_SECONDS * is_cancelled_first
             self.set(attempt, attempt.due)
 
     def extend(self, attempt: Attempt, now: float, is_replaceable: bool) -> bool:
-        """Give more time, if any is left, to an async piece whose worker has a plain method too.
+        """Give more time, if any is left, to an async piece whose event loop may be blocked.
 
-        That method may be what keeps the piece from being cancelled, or the piece may have blocked
-        the event loop before the method began. A worker that can be replaced gets the piece's time
-        once more. Giving up on any other breaks the group, so it gets all that a call may take.
+        A plain method or a `replay` call may be what keeps the piece from being cancelled, or the
+        piece may have blocked the event loop before that began. A worker that can be replaced gets
+        the piece's time once more. Giving up on any other breaks the group, so it gets all that a
+        call may take.
         """
         extra = self.limit(attempt) if is_replaceable else self._timeout
         last = attempt.due + (extra or math.inf)

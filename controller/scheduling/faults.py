@@ -1,5 +1,6 @@
 """The errors that the schedule ends calls with."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from controller.errors import (
     WorkerTimeoutError,
     name_ranks,
 )
+from controller.scheduling.outages import FailedReplay
 from controller.scheduling.records import Attempt
 from controller.transport.messages import Cause, Failure
 
@@ -29,7 +31,7 @@ class Fault(NamedTuple):
 
 
 def failed(attempt: Attempt) -> Fault:
-    ranks, method = sorted(attempt.failures), attempt.state.terms.method
+    ranks, method = sorted(attempt.failures), attempt.state.spec.method
     failure = attempt.failures[ranks[0]]
     message = f"{method} failed on rank {ranks[0]}: {failure.summary}"
     kind = _ERRORS.get(failure.cause, WorkerError)
@@ -42,17 +44,20 @@ def died(ranks: Sequence[int], method: str, details: str, is_replaced: bool) -> 
     return WorkerDiedError(message, ranks, method, details)
 
 
-def timed_out(method: str, ranks: Sequence[int], seconds: float, advice: str) -> WorkerTimeoutError:
+def timed_out(
+    method: str, ranks: Sequence[int], seconds: float, advice: str, stacks: str = ""
+) -> WorkerTimeoutError:
     message = f"{method} is still running on {name_ranks(ranks)} after {seconds:g} s. {advice}"
-    return WorkerTimeoutError(message, ranks, method)
+    return WorkerTimeoutError(message, ranks, method, stacks)
 
 
-def held_up(straggler: Attempt, method: str, seconds: float) -> WorkerTimeoutError:
+def held_up(straggler: Attempt, method: str, seconds: float, stacks: str) -> WorkerTimeoutError:
     advice = (
         f"That call has failed, so they may be waiting in a collective, and {method} cannot run. "
         "restart() frees them."
     )
-    return timed_out(straggler.state.terms.method, sorted(straggler.waiting), seconds, advice)
+    ranks = sorted(straggler.waiting)
+    return timed_out(straggler.state.spec.method, ranks, seconds, advice, stacks)
 
 
 def after(fault: WorkerError, method: str) -> WorkerError:
@@ -61,6 +66,32 @@ def after(fault: WorkerError, method: str) -> WorkerError:
     error = type(fault)(message, fault.ranks, fault.method)
     error.__cause__ = fault
     return error
+
+
+def after_replay(failed: FailedReplay, method: str) -> Fault:
+    """What a queue call ends with, that would have run on the state that `failed` did not set."""
+    cause, replay = failed.error, failed.spec.method
+    summary = str(cause).partition("\n")[0]
+    message = f"{method} needs the state that {replay} sets, and that call failed: {summary}"
+    if isinstance(cause, WorkerError):
+        error = type(cause)(message, cause.ranks, cause.method, cause.remote_traceback)
+    else:
+        error = WorkerError(message, (), replay)
+    error.__cause__ = cause
+    failed.outage.mark(error)
+    return Fault(error, failed.failure)
+
+
+def session_lost(rank: int, details: str) -> WorkerError:
+    message = f"The state of this session is gone: rank {rank} {details}, and was replaced."
+    return WorkerDiedError(message, [rank])
+
+
+def anew(fault: Fault) -> Fault:
+    """An equal fault for another call, since whoever reads an error may add to its message."""
+    error = copy.copy(fault.error)
+    error.__cause__ = fault.error.__cause__
+    return fault._replace(error=error)
 
 
 def stopped(method: str, reason: str) -> WorkerError:

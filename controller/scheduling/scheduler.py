@@ -7,25 +7,28 @@ import functools
 import queue
 import threading
 import time
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from controller import tracing
+from controller import tracing, waiting
 from controller.backends.protocol import Backend
 from controller.errors import WorkerError
 from controller.scheduling.effects import Address
 from controller.scheduling.faults import Fault
-from controller.scheduling.records import Terms, Work
-from controller.scheduling.schedule import Schedule
+from controller.scheduling.records import Piece
+from controller.scheduling.schedule import GroupSpec, Schedule
 from controller.scheduling.threads import FALLBACKS, PLANNERS
 from controller.transport.messages import Envelope, Failure, Reply
 from controller.transport.outbox import Message
 from controller.transport.packet import Packed, unpack
 from controller.transport.store import Handle, StoredObject
-from controller.waiting import as_timeout
+
+if TYPE_CHECKING:
+    from controller.call.pending import Call
+    from controller.call.plan import Plan
 
 T = TypeVar("T")
+_STACK_SECONDS = 2.0  # No piece is given out meanwhile.
 
 
 class Answer(NamedTuple):
@@ -33,35 +36,22 @@ class Answer(NamedTuple):
     body: StoredObject
 
 
-class ScheduledCall(Protocol):
-    """What a scheduler needs of a call. `plan` and `fall_back` run on other threads."""
-
-    terms: Terms
-    messages: list[Message]  # by task
-
-    def watch_inputs(self, when_ready: Callable[[], None]) -> None: ...
-    def plan(self) -> Work: ...
-    def fall_back(self, fault: Fault) -> Answer: ...
-    def accept(self, task: int, answer: Answer) -> None: ...
-    def count_retry(self, task: int) -> None: ...
-    def spoil_inputs(self) -> None: ...
-    def end(self, fault: Fault | None) -> None: ...
-
-
 class Scheduler:
     """Other threads only put events in its queue, which an interrupt cannot leave half done."""
 
-    def __init__(
-        self, name: str, backend: Backend, size: int, timeout: float | None, start_timeout: float
-    ) -> None:
-        self.backend, self.size, self.timeout = backend, size, timeout
-        self.schedule = Schedule(size, _Effects(self, name), timeout, start_timeout)
+    def __init__(self, group: GroupSpec, backend: Backend) -> None:
+        self.group, self.backend = group, backend
+        self.schedule = Schedule(group, self)
+        self.ordinary_calls: dict[Call, None] = {}  # unfinished; any thread may copy this
+        self._track = tracing.Track(group.name, group.size)
         self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._has_ended = False
         self._after_the_end = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="dataproto-scheduler", daemon=True)
+        running[self] = None
         self._thread.start()
-        _running.add(self)
+
+    # For any thread
 
     def post(self, event: Callable[..., object], *args: Any) -> None:
         """Have the scheduler's thread call `event`."""
@@ -69,47 +59,85 @@ class Scheduler:
         if self._has_ended:
             self._drain()
 
-    def ask(self, question: Callable[..., T], *args: Any) -> T:
-        answers: queue.SimpleQueue[T] = queue.SimpleQueue()
-        self.post(lambda: answers.put(question(*args)))
-        return answers.get()
+    def ask(self, question: Callable[..., T], *args: Any) -> T | None:
+        """Post it, and wait for what it returns. In a thread that must not wait, that is None."""
+        answers: queue.SimpleQueue[T | None] = queue.SimpleQueue()
+
+        def answer() -> None:
+            found = None
+            try:
+                found = question(*args)
+            finally:
+                answers.put(found)
+
+        self.post(answer)
+        return None if waiting.is_scheduling() else answers.get()
 
     def check(self, method: str) -> None:
         """Raise if no call can succeed."""
         if (refusal := self.schedule.refusal(method)) is not None:
             raise refusal
 
-    def submit(self, call: ScheduledCall, work: Work | None) -> None:
-        """Without `work`, the call is planned once its inputs are ready."""
-        self.post(self._admit, call, work)
+    def submit(self, call: Call, plan: Plan | None) -> None:
+        """Without a plan, the call is planned once its inputs are ready."""
+        self.post(self._admit, call, plan)
+        if call.spec.queue is None:
+            self.ordinary_calls[call] = None
+            call.watch(self.ordinary_calls.pop)
 
-    def stop(self, reason: str, wait: bool = True) -> None:
-        """End the calls, and then the workers."""
-        self.post(self._stop, reason, wait)
-        if wait:
+    def stop(self, reason: str, seconds: float = 0, is_restart: bool = False) -> None:
+        """End the calls, and then the workers, of which the idle ones get `seconds` to exit."""
+        self.post(self._stop, reason, seconds, is_restart)
+
+    def join(self) -> None:
+        if not waiting.is_scheduling():
             self._thread.join()
 
-    def _admit(self, call: ScheduledCall, work: Work | None) -> None:
-        self.schedule.submit(call, call.terms, work)
-        if work is None:
-            call.watch_inputs(functools.partial(self.post, self.schedule.inputs_ready, call))
+    # The schedule's `Effects`
 
-    def _stop(self, reason: str, wait: bool) -> None:
-        if self.schedule.stopped_because is None:
-            self.schedule.stop(reason)
-            self.backend.stop(seconds=30)
+    def plan(self, call: Call) -> None:
+        job = call.planning()
+        PLANNERS.run(lambda: self._report(call, job, functools.partial(self._planned, call)))
+
+    def send(self, call: Call, message: Message, address: Address, envelope: Envelope) -> None:
+        on_reply = functools.partial(self._on_reply, call, address)
+        self.backend.send(address.rank, envelope, message, on_reply)
+
+    def abort(self, address: Address) -> None:
+        self.backend.cancel(address.rank, address.number)
+
+    def fall_back(self, call: Call, piece: Piece, message: Message, fault: Fault) -> None:
+        job, report = call.falling_back(message, fault), self.schedule.fell_back
+        FALLBACKS.run(lambda: self._report(call, job, functools.partial(report, piece)))
+
+    def replace(self, rank: int) -> None:
+        self.backend.replace(rank)
+
+    def dead_ranks(self) -> list[int]:
+        return self.backend.dead_ranks()
+
+    def stacks(self, ranks: Sequence[int]) -> str:
+        found = self.backend.stacks(ranks, _STACK_SECONDS)
+        return "\n".join(f"rank {rank}:\n{text}" for rank, text in found.items())
+
+    # Its own thread
 
     def _run(self) -> None:
+        waiting.scheduling_threads[threading.get_ident()] = self
         while self.schedule.stopped_because is None:
             self._step()
         self._has_ended = True
         self._drain()
+        del running[self]
+        for thread, owner in waiting.scheduling_threads.copy().items():
+            if owner is self:
+                waiting.scheduling_threads.pop(thread, None)
 
     def _step(self) -> None:
-        schedule = self.schedule
-        left = schedule.next_deadline() - time.monotonic()
+        schedule, seconds = self.schedule, None
+        if self.group.has_processes:
+            seconds = waiting.as_timeout(schedule.next_deadline() - time.monotonic())
         try:
-            seconds = as_timeout(left) if self.backend.has_timeouts else None
             event, *args = self._events.get(timeout=seconds)
         except queue.Empty:  # Only now, so that a reply that came in time is never called late.
             event, args = schedule.expire, []
@@ -131,63 +159,54 @@ class Scheduler:
                 event, *args = self._events.get()
                 event(*args)
 
+    def _admit(self, call: Call, plan: Plan | None) -> None:
+        if plan is not None:
+            call.take_plan(plan)
+        self.schedule.submit(call, call.spec, plan)
+        if plan is None and not call.is_done:
+            waiting.when_done(call.inputs(), lambda: self.post(self.schedule.inputs_ready, call))
 
-class _Effects:
-    def __init__(self, scheduler: Scheduler, name: str) -> None:
-        self._scheduler, self._backend = scheduler, scheduler.backend
-        self._track = tracing.Track(name, scheduler.size)
-
-    def plan(self, call: ScheduledCall) -> None:
-        report = functools.partial(self._scheduler.schedule.planned, call)
-        PLANNERS.run(lambda: self._report(call, call.plan, report))
-
-    def send(self, call: ScheduledCall, task: int, address: Address, envelope: Envelope) -> None:
-        on_reply = functools.partial(self._scheduler.post, self._receive, call, address)
-        self._backend.send(address.rank, envelope, call.messages[task], on_reply)
-
-    def accept(self, call: ScheduledCall, task: int, answer: Answer) -> None:
-        call.accept(task, answer)
-
-    def retry(self, call: ScheduledCall, task: int) -> None:
-        call.count_retry(task)
-
-    def fall_back(self, call: ScheduledCall, fault: Fault) -> None:
-        assert fault.piece is not None
-        report = functools.partial(self._scheduler.schedule.fell_back, call, fault.piece)
-        FALLBACKS.run(lambda: self._report(call, lambda: call.fall_back(fault), report))
-
-    def end(self, call: ScheduledCall, fault: Fault | None) -> None:
-        call.end(fault)
-
-    def replace(self, rank: int) -> None:
-        self._backend.replace(rank)
-
-    def dead_ranks(self) -> list[int]:
-        return self._backend.dead_ranks()
-
-    def _report(self, call: ScheduledCall, job: Callable[[], T], then: Callable[[T], None]) -> None:
-        try:
-            self._scheduler.post(then, job())
-        except BaseException as error:
-            self._scheduler.post(self._scheduler.schedule.fail, call, Fault(error))
+    def _planned(self, call: Call, plan: Plan) -> None:
+        if not call.is_done:
+            call.take_plan(plan)
+            self.schedule.planned(call, plan)
 
     def _receive(
-        self, call: ScheduledCall, address: Address, packed: Packed | Failure, body: Handle
+        self, call: Call, address: Address, packed: Packed | Failure, body: Handle
     ) -> None:
         reply = Reply(packed) if isinstance(packed, Failure) else unpack(packed)
         failure = reply.result if isinstance(reply.result, Failure) else None
-        rank, method = address.rank, call.terms.method
+        rank, method, backend = address.rank, call.spec.method, self.backend
         if failure is not None and failure.wrote_to_store:
             call.spoil_inputs()
         if reply.timing is not None:
             tracing.record(self._track, rank, method, reply.timing, failed=failure is not None)
         body = reply.small_body or body
-        stored = StoredObject(self._backend.store, body, self._backend.nodes[rank], method, rank)
-        answer = Answer(reply, stored)
-        self._scheduler.schedule.answered(address, answer, failure, reply.in_process_group)
+        stored = StoredObject(backend.store, body, backend.nodes[rank], method, rank)
+        self.schedule.answered(address, Answer(reply, stored), failure, reply.in_process_group)
+
+    def _stop(self, reason: str, seconds: float, is_restart: bool) -> None:
+        schedule = self.schedule
+        was_stopped = schedule.stopped_because is not None
+        schedule.stop(reason, is_restart)
+        if not was_stopped:
+            self.backend.stop(seconds=seconds)
+
+    # Other threads
+
+    def _on_reply(self, *reply: Any) -> None:
+        if self.group.has_processes and not self._has_ended:  # Ray has one thread for these.
+            waiting.scheduling_threads.setdefault(threading.get_ident(), self)
+        self.post(self._receive, *reply)
+
+    def _report(self, call: Call, job: Callable[[], T], then: Callable[[T], None]) -> None:
+        try:
+            self.post(then, job())
+        except BaseException as error:
+            self.post(self.schedule.fail, call, Fault(error))
 
 
-_running: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+running: dict[Scheduler, None] = {}  # Any thread may copy this.
 
 
 def halt_before_ray_exits() -> None:
@@ -197,7 +216,7 @@ def halt_before_ray_exits() -> None:
 
 
 def _halt_all() -> None:
-    for scheduler in list(_running):
+    for scheduler in running.copy():
         if scheduler._thread.is_alive():
             scheduler.post(scheduler.schedule.stop, "was still open when Python exited")
             scheduler._thread.join(1)

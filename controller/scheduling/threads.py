@@ -7,28 +7,35 @@ import threading
 from collections.abc import Callable
 
 _log = logging.getLogger("controller")
+_SPARE = 4  # idle threads that a pool keeps
 
 
 class Threads:
-    """Runs jobs on up to `limit` threads, which start when none is idle.
+    """Runs each job at once, on a new thread if none is idle; or with `in_turn`, on one thread.
 
-    Unlike a `ThreadPoolExecutor`'s, they do not keep Python from exiting.
+    Jobs may wait for each other, so a fixed number of threads could all be waiting. These do not
+    keep Python from exiting, and take no lock that a finalizer could find held.
     """
 
-    def __init__(self, name: str, limit: float) -> None:
-        self._name, self._limit = name, limit
+    def __init__(self, name: str, in_turn: bool = False) -> None:
+        self._name, self._in_turn = name, in_turn
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def run(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
-        if not self._idle.acquire(blocking=False) and self._count < self._limit:
-            self._count += 1
+        try:
+            self._tokens.pop()
+            needs_a_thread = self._in_turn
+        except IndexError:
+            needs_a_thread = not self._in_turn
+        if needs_a_thread:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
 
     def _reset(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._idle, self._count = threading.Semaphore(0), 0
+        # One for each idle thread. In turn, the only one is the right to start the thread.
+        self._tokens = [None] * self._in_turn
 
     def _work(self) -> None:
         while True:
@@ -36,12 +43,13 @@ class Threads:
                 self._jobs.get()()
             except BaseException:
                 _log.exception("A job of the thread %s raised.", self._name)
-            self._idle.release()
+            if not self._in_turn:
+                if len(self._tokens) >= _SPARE:
+                    return
+                self._tokens.append(None)
 
 
-# A group plans one call at a time, so these are few. They have no limit because a plan can wait
-# for a call that it makes itself.
-PLANNERS = Threads("dataproto-planner", float("inf"))
-FALLBACKS = Threads("dataproto-fallback", 4)
-CALLBACKS = Threads("dataproto-callback", 1)
-TIDIER = Threads("dataproto-tidier", 1)  # frees what derived futures can no longer return
+PLANNERS = Threads("dataproto-planner")
+FALLBACKS = Threads("dataproto-fallback")
+CALLBACKS = Threads("dataproto-callback", in_turn=True)
+TIDIER = Threads("dataproto-tidier", in_turn=True)  # frees what derived futures no longer need

@@ -1,81 +1,79 @@
-"""What each worker has under way, and which one gets the next piece."""
+"""What each worker has under way, and what it may start beside that."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from controller.scheduling.records import Attempt, Piece, Replica
+from controller.scheduling.health import Health
+from controller.scheduling.records import Attempt, Piece, SessionState
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class WorkerState:
-    life: int = 0  # how many times it has been replaced
+    generation: int = 0  # how many times it has been replaced
     losses: int = 0  # deaths in a row that no piece was to blame for
-    backlog: deque[Attempt] | None = None  # while it is being replaced: what it must run first
-    running: dict[Attempt, None] = field(default_factory=dict)  # in the order sent
-    blocking: int = 0  # how many of those leave room for no piece
-    async_pieces: Counter[Hashable] = field(default_factory=Counter)  # by method
+    held: deque[Attempt] = field(default_factory=deque)  # ordinary calls and repeats, not yet sent
+    running: dict[Attempt, float] = field(default_factory=dict)  # when each was sent, in order
+    sessions: dict[SessionState, None] = field(default_factory=dict)
+    health: Health = field(default_factory=Health)
     last_piece: int = -1  # the number of the last attempt of a piece
     settled: int = -1  # see `Envelope`
     in_process_group: bool = False
+    # Counts of the running attempts:
+    exclusive: int = 0  # those that leave room for no piece
+    replays: int = 0
+    repeats: int = 0
+    async_pieces: Counter[Hashable] = field(default_factory=Counter)  # by method
+    async_calls: int = 0  # ordinary ones, with which pieces may overlap
 
-    def begin(self, attempt: Attempt) -> None:
-        self.running[attempt] = None
+    @property
+    def is_new(self) -> bool:
+        """Whether it is still catching up with the worker that it replaces."""
+        return bool(self.repeats or (self.held and self.held[0].is_repeat))
+
+    def begin(self, attempt: Attempt, now: float) -> None:
+        self.running[attempt] = now
         self._count(attempt, 1)
 
     def end(self, attempt: Attempt) -> None:
         del self.running[attempt]
         self._count(attempt, -1)
 
+    def may_start(self, attempt: Attempt) -> bool:
+        """A `replay` call sets the worker's state, so whatever depends on that waits for it."""
+        state = attempt.state
+        return not (self.repeats or (self.replays and (state.spec.replay or state.has_batch)))
+
     def has_room(self, piece: Piece) -> bool:
         """Whether the piece would start at once."""
-        if self.blocking or self.backlog is not None:
+        if self.exclusive or self.held:
             return False
         if piece.runs_alone:
             return not self.async_pieces.total()
-        return self.async_pieces[piece.state.terms.key] < piece.policy.slots
+        spec = piece.state.spec
+        return self.async_pieces[spec.key] < spec.queue.slots  # type: ignore[union-attr]
 
     def begun(self) -> list[Attempt]:
-        """The attempts that may have begun: nothing has behind a method that is not async."""
+        """A synchronous method blocks the worker, so later attempts have not started."""
         begun = []
         for attempt in self.running:
             begun.append(attempt)
-            if not attempt.state.terms.is_async:
+            if not attempt.state.spec.is_async:
                 break
         return begun
 
-    def pieces(self) -> list[Piece]:
-        return [attempt.piece for attempt in self.running if attempt.piece is not None]
+    def may_block_its_loop(self) -> bool:
+        return bool(self.replays) or any(not each.state.spec.is_async for each in self.running)
 
     def _count(self, attempt: Attempt, change: int) -> None:
-        terms, piece = attempt.state.terms, attempt.piece
-        if not terms.is_async or (piece is not None and piece.runs_alone):
-            self.blocking += change
+        spec, piece = attempt.state.spec, attempt.piece
+        self.replays += change * spec.replay
+        self.repeats += change * attempt.is_repeat
+        if spec.replay or not spec.is_async or (piece is not None and piece.runs_alone):
+            self.exclusive += change
         elif piece is not None:
-            self.async_pieces[terms.key] += change
-
-
-def free_replica(
-    workers: Sequence[WorkerState], piece: Piece, stragglers: Iterable[Attempt]
-) -> Replica | None:
-    """Of the replicas with room, the one with the least work under way.
-
-    A tie goes to one where the piece has not just failed, and then to the one idle for longest.
-    """
-    best, least = None, None
-    for replica in piece.state.replicas:
-        ranks = replica.ranks
-        first = workers[ranks[0]]
-        if not first.has_room(piece):
-            continue
-        if len(ranks) > 1 and not (
-            all(workers[rank].has_room(piece) for rank in ranks)
-            and all(each.tasks.keys().isdisjoint(ranks) for each in stragglers)
-        ):
-            continue
-        load = len(first.running), piece.failed_on in ranks, first.last_piece
-        if least is None or load < least:
-            best, least = replica, load
-    return best
+            self.async_pieces[spec.key] += change
+        else:
+            self.async_calls += change

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from controller.transport import blocks
+from controller.transport import blocks, sums
 from controller.transport.blocks import Block
 from controller.transport.fields import Fields
 from controller.transport.locations import Locations, end_to_end, mark_equal, side_by_side
@@ -128,7 +128,7 @@ class StoredBatch:
         """The batch with nothing left in the caller's memory, for a call that is sent later."""
         for block in self.blocks():
             if block.held is not None:
-                block.sums |= blocks.sums_of(self.schema, block.held, list(blocks.summed_keys))
+                block.sums |= blocks.sums_of(self.schema, block.held, sums.wanted())
                 block.put(store)
                 block.held = None
         row_mask = None if self.row_mask is None else self.row_mask.copy()

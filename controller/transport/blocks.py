@@ -18,10 +18,6 @@ from dataproto.transit import Column, Encoded, Key, Schema
 Columns = dict[Column, Encoded]
 Ranges = Sequence[tuple[int, int]]  # of rows: each a start and a stop
 
-# The columns that any method is balanced by, or totals. Whoever stores a block sums their rows, so
-# that the driver can plan a call without fetching them.
-summed_keys: set[Key] = set()
-
 _BUNDLE_ROWS = 64  # Objects are pickled in bundles, so that reading a row unpickles few others.
 _CUTS_KEPT = 1024
 

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from controller.transport import blocks
+from controller.transport import sums
 from controller.transport.batch import StoredBatch
 from controller.transport.blocks import Block, pack_block
 from controller.transport.fields import DriverFields, SentFields
@@ -48,9 +48,8 @@ class Outbox:
         """A message for each task's arguments, which will be read on one of the task's `nodes`."""
         writer = _Writer(self._store, self._fields)
         own = [writer.assign(number, *task) for number, task in enumerate(zip(tasks, nodes))]
-        summed_keys = list(blocks.summed_keys)
         request = Request(
-            invocation, writer.batches, self._fields.shared, info, summed_keys, len(tasks)
+            invocation, writer.batches, self._fields.shared, info, sums.wanted(), len(tasks)
         )
         shared = self._store.put(pack(request))
         return [[shared, *each] for each in own]

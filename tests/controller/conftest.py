@@ -3,6 +3,7 @@
 import pytest
 
 from controller import WorkerGroup
+from tests.controller.engine import Engine
 from tests.controller.probe import Probe
 
 
@@ -35,3 +36,25 @@ def two(probes, backend):
 def on_ray(backend):
     if backend != "ray":
         pytest.skip("the local backend runs one worker at a time")
+
+
+@pytest.fixture(scope="package")
+def engine_groups():
+    groups = {}
+    yield groups
+    for each in groups.values():
+        each.close(timeout=0)
+
+
+@pytest.fixture
+def engines(engine_groups, backend):
+    """Four `Engine`s with version 0. On the local backend they are new."""
+    if backend == "local":
+        with WorkerGroup(Engine, 4, backend="local") as group:
+            yield group
+        return
+    if not engine_groups:
+        engine_groups["ray"] = WorkerGroup(Engine, 4)
+    engine_groups["ray"].load(0)
+    engine_groups["ray"].everywhere(lambda worker: worker.notes.clear())
+    yield engine_groups["ray"]

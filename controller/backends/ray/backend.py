@@ -22,7 +22,6 @@ from controller.errors import ResourceError, WorkerDiedError, name_ranks
 from controller.transport.messages import Envelope
 from controller.transport.packet import pickling
 from controller.transport.store import Handle, Node, Store
-from controller.waiting import Watchable
 
 _log = logging.getLogger("controller")
 _PING_SECONDS = 1.0
@@ -30,8 +29,6 @@ _FOR_EVER = 1e6  # seconds; Ray's and Python's waits refuse infinity
 
 
 class RayBackend:
-    has_timeouts = True
-
     def __init__(self, placement: Placement, env: Mapping[str, str]) -> None:
         ensure_ray()
         self._store = store_of(ray_session())
@@ -76,9 +73,6 @@ class RayBackend:
     def cancel(self, rank: int, number: int) -> None:
         if self._processes and self._store.is_running:
             self._processes[rank].cancel(number)
-
-    def drive(self, call: Watchable) -> None:
-        pass
 
     def check(self) -> None:
         self._store.check()

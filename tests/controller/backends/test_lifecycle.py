@@ -17,6 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from controller import Dispatch, Worker, WorkerError, WorkerGroup, register
+from controller.backends.local import LocalBackend
 from controller.backends.stacks import IDLE
 from controller.transport.messages import Cause
 from dataproto import DataProto
@@ -169,7 +170,7 @@ def test_a_stack_begins_at_the_users_method(plain, tmp_path):
     call = in_background(plain.group.run, load)
     eventually(lambda: functions_in(plain.stack()) == ["run", "load", "wait_for"])
     assert "return function(self, *args)" in plain.stack()
-    if plain.backend.has_timeouts:
+    if not isinstance(plain.backend, LocalBackend):
         eventually(lambda: len(set(plain.backend.stacks([0, 1], 5).values())) == 1)
     else:
         assert plain.stack(1) == IDLE

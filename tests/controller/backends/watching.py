@@ -9,7 +9,7 @@ from controller.transport.messages import Failure
 
 
 def backend_of(group):
-    return group._session.scheduler.backend
+    return group._runtime.scheduler.backend
 
 
 class Watched(contextlib.AbstractContextManager):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from controller import Worker, WorkerGroup, register
-from controller.dispatch.mode import Mode, Plan, each_rank
+from controller.dispatch.mode import Mode, Split, each_rank
 from controller.transport.batch import StoredBatch
 from dataproto import DataProto
 
@@ -14,12 +14,14 @@ class Dealt(Mode):
 
     name = "DEALT"
 
-    def split(self, arguments, call):
+    def split(self, arguments, spec, planner):
         batch = arguments[0]
-        hands = [np.arange(rank, batch.length, call.size) for rank in range(call.size)]
-        return Plan([{**arguments, 0: batch.take(rows)} for rows in hands], each_rank(call.size))
+        hands = [np.arange(rank, batch.length, planner.size) for rank in range(planner.size)]
+        return Split(
+            [{**arguments, 0: batch.take(rows)} for rows in hands], each_rank(planner.size)
+        )
 
-    def collect(self, plan, returned, call):
+    def collect(self, split, returned, spec):
         joined = StoredBatch.concat({task: each.result for task, each in returned.items()}, {})
         dealt = np.argsort(np.arange(joined.length) % len(returned), kind="stable")
         return joined.take(np.argsort(dealt))

@@ -274,9 +274,11 @@ def test_an_empty_batch_gives_an_empty_result(two):
     assert_rows(two.queued(echo, make([])), [])
 
 
-def test_a_queue_needs_a_batch(two):
-    with pytest.raises(DataProtoError, match="was given none"):
-        two.queued(echo, [1, 2])
+def test_a_call_with_no_batch_is_one_piece_and_returns_its_result_as_it_is(two):
+    assert two.queued(echo, [1, 2]) == [1, 2]
+    assert two.queued(echo, two.on_zero.submit(echo, {"a": None})) == {"a": None}
+    rescued = two.queued.options(fallback=lambda piece, error: (piece, error.method))
+    assert rescued(lambda worker: 1 / 0) == (None, "queued")
 
 
 def test_options_leave_the_method_as_it_was(two):

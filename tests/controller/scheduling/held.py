@@ -2,10 +2,10 @@
 
 import contextlib
 import random
+import threading
 from unittest import mock
 
-from controller import Dispatch, register
-from controller.waiting import are_done
+from controller import Dispatch, register, waiting
 from tests.controller.probe import Probe
 
 
@@ -19,14 +19,18 @@ class Held:
     """In its `with` block, a caller who waits has messages served in a seeded order."""
 
     def __init__(self, group, seed=0, in_any_order=False):
-        self._scheduler = group._session.scheduler
+        self._scheduler = group._runtime.scheduler
         self._backend, self._in_any_order = self._scheduler.backend, in_any_order
         self._random, self._finish_times, self._now = random.Random(seed), {}, 0.0
+        self._serve, self._alone = self._backend.serve_next, threading.RLock()
 
     def __enter__(self):
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(mock.patch.object(self._backend, "drive"))
-        self._patches.enter_context(mock.patch("controller.future.wait_for", self._wait_for))
+        serve = mock.patch.object(self._backend, "serve_next", lambda wait: self.finish())
+        self._patches.enter_context(serve)
+        waiting.unattended.add(self._backend)
+        self._patches.callback(waiting.unattended.discard, self._backend)
         return self
 
     def __exit__(self, *exception):
@@ -38,23 +42,25 @@ class Held:
     def ranks(self):
         """Those of the messages that have been sent and not served."""
         self._settle()
-        return [rank for rank, *_ in self._backend._sent]
+        return [rank for rank, *_ in self._backend._sent.copy()]
 
     def finish(self, position=None):
         """Serve that message, or else the one that is due first, if there is any."""
-        if not (ranks := self.ranks):
-            return False
-        if position is None:
-            able = range(len(ranks)) if self._in_any_order else map(ranks.index, sorted(set(ranks)))
-            position = min(able, key=self._finish_time)
-            self._now = max(self._now, self._finish_time(position))
-        sent = self._backend._sent
-        chosen = sent[position]
-        del sent[position]
-        sent.appendleft(chosen)
-        self._backend._serve_next()
-        self._settle()
-        return True
+        with self._alone:
+            if not (ranks := self.ranks):
+                return False
+            if position is None:
+                firsts = map(ranks.index, sorted(set(ranks)))
+                able = range(len(ranks)) if self._in_any_order else firsts
+                position = min(able, key=self._finish_time)
+                self._now = max(self._now, self._finish_time(position))
+            sent = self._backend._sent
+            chosen = sent[position]
+            del sent[position]
+            sent.appendleft(chosen)
+            self._serve(wait=True)
+            self._settle()
+            return True
 
     def _finish_time(self, position):
         rank, envelope, *_ = self._backend._sent[position]
@@ -63,7 +69,3 @@ class Held:
 
     def _settle(self):
         self._scheduler.ask(lambda: None)
-
-    def _wait_for(self, each, count, timeout):
-        while sum(map(are_done, each)) < count:
-            self.finish()  # With nothing to serve, a plan or a fallback is on its way.

@@ -6,47 +6,79 @@ docs/queues.md are asserted against those. Only `assert_nothing_is_left` looks i
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
+from controller import Dispatch, WorkerDiedError
+from controller.call.spec import SessionSpec
+from controller.dispatch.mode import each_rank
 from controller.scheduling.faults import Fault
-from controller.scheduling.records import QueuePolicy, Replica, Terms, Work
-from controller.scheduling.schedule import Schedule
+from controller.scheduling.order import just_before, next_order
+from controller.scheduling.outages import outages_of
+from controller.scheduling.records import Replica
+from controller.scheduling.schedule import GroupSpec, Schedule
 from controller.transport.messages import Cause, Failure
+from tests.controller.scheduling.made_up import plan_of, spec_of
 
 RAISED, DIED = Failure(Cause.RAISED, "raised"), Failure(Cause.DIED, "died")
-CANCELLED = Fault(RuntimeError("cancelled"))
+STALL = 300
 
 
 @dataclass(eq=False)
-class Call:
-    terms: Terms
-    work: Work
-    is_ready: bool = False
-    has_ended: bool = False
-    fault: Fault | None = None
-    given: set = field(default_factory=set)  # the pieces, or an ordinary call's ranks
-    answered: set = field(default_factory=set)  # the ranks that have run an ordinary call
-    has_raised: bool = False
-    accepted: dict = field(default_factory=dict)
-    charges: Counter = field(default_factory=Counter)
-    to_retry: set = field(default_factory=set)
-    alone: set = field(default_factory=set)
-    fell_back: set = field(default_factory=set)
+class Session:
+    spec: SessionSpec
+    opened: int  # in ticks, which count events
+    rank: int
+    is_open: bool = True
+    process: object = None  # that has begun a piece of it
 
-    @property
-    def ranks(self):
-        return {rank for replica in self.work.replicas for rank in replica.ranks}
+
+class Call:
+    def __init__(self, world, spec, plan, session, is_ready):
+        self.world, self.spec, self.plan, self.session = world, spec, plan, session
+        self.queue, self.order, self.is_ready = spec.queue, spec.order, is_ready
+        self.replicas, self.pieces = plan.split.replicas, plan.split.pieces
+        self.ranks = {rank for replica in self.replicas for rank in replica.ranks}
+        self.made = session.opened if session else world.ticks
+        self.has_ended = self.has_raised = False
+        self.fault, self.acknowledged = None, math.inf
+        self.given = set()  # the pieces, or an ordinary call's ranks
+        self.answered = set()  # the ranks that have run an ordinary call
+        self.accepted, self.alone, self.fell_back = {}, set(), set()
+        self.charges, self.tries = Counter(), Counter()
+        self.failed_on, self.failed_at = defaultdict(set), {}
+
+    def accept(self, task, answer, retries):
+        self.world.accept(self, task, answer, retries)
+
+    def end(self, fault):
+        self.world.end(self, fault)
 
     @property
     def is_unsent(self):
-        whole = len(self.work.pieces) or 1
-        return not self.has_ended and len(self.given) < whole
+        return not self.has_ended and len(self.given) < (len(self.pieces) or 1)
+
+    @property
+    def is_cancelled(self):
+        return bool(self.fault) and isinstance(self.fault.error, CancelledError)
+
+    @property
+    def has_failed(self):
+        return self.has_raised or bool(self.fault and not self.is_cancelled)
+
+    @property
+    def is_pinned(self):
+        return bool(self.session and self.session.spec.is_stateful)
+
+    @property
+    def retries(self):
+        return 0 if self.is_pinned else self.queue.retries
 
     @property
     def outlives_a_worker(self):
-        queue = self.terms.queue
-        return bool(queue and (queue.retries or queue.has_fallback) and not queue.mesh)
+        queue = self.queue
+        return bool(queue and (queue.retries or queue.fallback or self.session) and not queue.mesh)
 
 
 @dataclass(eq=False)
@@ -55,30 +87,39 @@ class Message:
     task: int
     address: tuple
     sent_at: float
-    is_replay: bool
+    is_repeat: bool
+    has_begun: bool
     hangs: bool = False
+    is_aborted: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
-    life: int = 0
+    generation: int = 0
     inbox: list = field(default_factory=list)  # unanswered
     seen: list = field(default_factory=list)  # every ordinary call that it was sent
-    to_replay: list = field(default_factory=list)
+    to_repeat: list = field(default_factory=list)
+    state: dict = field(default_factory=dict)  # each method's last `replay` call that ended well
     is_dead: bool = False
+    has_dead_engine: bool = False  # It lives, and fails every piece.
+    failures: int = 0  # of pieces, in a row
 
     @property
     def begun(self):
-        plain = (n for n, each in enumerate(self.inbox) if not each.call.terms.is_async)
+        plain = (n for n, each in enumerate(self.inbox) if not each.call.spec.is_async)
         return self.inbox[: next(plain, len(self.inbox)) + 1]
 
     @property
     def pieces(self):
-        return [each for each in self.inbox if each.call.terms.queue]
+        return [each for each in self.inbox if each.call.queue]
 
     @property
     def is_new(self):
-        return any(each.is_replay for each in self.inbox)
+        return any(each.is_repeat for each in self.inbox)
+
+    @property
+    def is_setting_state(self):
+        return any(each.call.spec.replay for each in self.inbox)
 
 
 class World:
@@ -86,18 +127,23 @@ class World:
         self.random = rng = random.Random(seed)
         self.size, self.timeout = rng.choice([1, 2, 3, 4]), rng.choice([None, 50])
         self.has_async, self.is_robust = rng.random() < 0.5, rng.random() < 0.7
+        self.has_sessions, self.has_priorities = rng.random() < 0.4, rng.random() < 0.3
         self.in_process_group = rng.random() < 0.05
         self.trouble = rng.choice([0, 0.03, 0.1, 0.3])
         self.slowness = rng.choice([0, 0, 0.1])
-        self.schedule = Schedule(self.size, self, self.timeout, 600)
+        self.schedule = Schedule(GroupSpec("world", self.size, self.timeout, 600, STALL), self)
         self.processes = [Process() for _ in range(self.size)]
-        self.calls, self.later, self.seen = [], [], Counter()
+        self.has_engines = self.size > 1 and self.trouble < 0.1 and rng.random() < 0.3
+        self.processes[0].has_dead_engine = self.has_engines
+        self.calls, self.sessions, self.later, self.seen = [], [], [], Counter()
         self.ranks_of, self.tries = {}, {}  # of each attempt: its ranks, and those yet to answer
         self.failing = {}  # the ranks still in each attempt that has failed on another, by number
         self.failed = set()  # the numbers of attempts that have failed
-        self.wants_replacement, self.losses = False, Counter()
+        self.wants_replacement, self.losses, self.ticks = False, Counter(), 0
         self.is_expiring = self.may_break = False
-        self.submit(Terms(None, "__init__", (-1, math.inf), replay=True), self.everyone(), True)
+        self.death = None  # the message whose loss is being reported
+        spec = spec_of("__init__", next_order(), replay=True, role=None)
+        self.submit(spec, plan_of(spec, each_rank(self.size)), None, True)
         while not self.calls[0].has_ended:
             for rank in range(self.size):
                 self.answer(rank, self.processes[rank].inbox[0], None)
@@ -111,15 +157,19 @@ class World:
             if draw < 0.25:
                 self.submit_any()
             elif draw < 0.28:
-                self.cancel(rng.choice(self.calls))
+                self.cancel(rng.choice(self.calls), running=rng.random() < 0.5)
             elif draw < 0.282:
                 self.report(self.schedule.stop, "is closed")
             elif draw < 0.282 + self.trouble / 4:
                 rng.choice(self.processes).is_dead = True
+            elif draw > 0.95:
+                self.raise_to_someone(rng.choice(self.calls))
+            elif draw > 0.88 and self.has_sessions:
+                self.open_session() if draw > 0.9 else self.close_a_session()
             else:
                 self.step()
         for _ in range(5000):
-            if not self.step():
+            if not (self.step() or self.close_a_session()):
                 break
         assert all(call.has_ended for call in self.calls), "a call never ended"
         self.assert_every_rank_or_none()
@@ -133,14 +183,13 @@ class World:
                 choices += [(self.notice_death, rank)] * bool(process.inbox)
             elif not any(each.hangs for each in process.inbox):
                 choices += [(self.finish, rank, each) for each in process.begun]
+        deadline = self.schedule.next_deadline()
         if choices:
-            choices += [(self.expire,)] * (self.schedule.next_deadline() <= self.schedule.now)
+            choices += [(self.expire,)] * (deadline <= self.schedule.now)
             action, *args = rng.choice(choices)
             self.schedule.now += 15 if rng.random() < self.slowness else rng.choice([0, 0.001, 0.3])
             action(*args)
-        elif (
-            deadline := self.schedule.next_deadline()
-        ) < math.inf and not self.may_hang_for_ever():
+        elif deadline < math.inf and not self.may_hang_for_ever():
             self.schedule.now = max(self.schedule.now, deadline)
             self.expire()
         elif hung := [each for p in self.processes for each in p.inbox if each.hangs]:
@@ -159,60 +208,92 @@ class World:
 
     def is_overdue(self, process):
         for message in process.inbox:
-            terms = message.call.terms
-            own = 600 if message.is_replay else terms.queue and terms.queue.timeout
+            queue = message.call.queue
+            own = 600 if message.is_repeat else queue and queue.timeout
             if self.schedule.now - message.sent_at > (own or self.timeout or math.inf) - 1e-6:
                 return True
         return False
 
     def may_hang_for_ever(self):
-        """With no timeout of the group's, a plain method that cannot be rerun may take any time."""
+        """With no timeout of the group's, a call that blocks the loop may take any time."""
         return self.timeout is None and any(
-            not process.begun[-1].call.terms.is_async and not self.is_replaceable(process)
+            process.is_setting_state or not all(each.call.spec.is_async for each in process.inbox)
             for process in self.processes
-            if len(process.begun) > 1
+            if len(process.begun) > 1 and not self.is_replaceable(process)
         )
 
     def is_untimed(self):
         """Whether no worker that hangs has a piece with a timeout."""
         stuck = [p for p in self.processes if any(each.hangs for each in p.inbox)]
-        timed = [each for p in stuck for each in p.pieces if each.call.terms.queue.timeout]
+        timed = [each for p in stuck for each in p.pieces if each.call.queue.timeout]
         return self.timeout is None and not timed
 
     def submit_any(self):
-        rng, order = self.random, (len(self.calls), math.inf)
+        rng = self.random
         is_async = self.has_async and rng.random() < 0.6
-        name, replicas = f"{rng.choice('ab')}{is_async:d}", self.everyone().replicas
+        name, replicas = f"{rng.choice('ab')}{is_async:d}", each_rank(self.size)
+        priority = rng.choice([0, 0, 1]) * self.has_priorities
         has_mesh = self.size % 2 == 0 and rng.random() < (0.05 if self.is_robust else 0.4)
         if has_mesh:
             replicas = [Replica((rank, rank + 1), rank + 1) for rank in range(0, self.size, 2)]
+        session, pieces = None, ()
         if rng.random() < 0.6:
-            policy = QueuePolicy(
-                rng.choice([1, 2, 3]) if is_async else 1,
-                rng.randint(self.is_robust, 2),
-                rng.choice([None, 20, 20]),
-                rng.random() < 0.5,
-                "pairs" if has_mesh else None,
+            queue = Dispatch.queue(
+                slots=rng.choice([1, 2, 3]) if is_async else 1,
+                retries=rng.randint(self.is_robust, 2),
+                timeout=rng.choice([None, 20, 20]),
+                fallback=rng.choice([None, lambda piece, error: piece]),
+                mesh="pairs" if has_mesh else None,
             )
-            pieces = rng.sample(range(count := rng.randint(1, 6)), count)
-            terms = Terms("", f"queue {name}", order, is_async, queue=policy)
-            self.submit(terms, Work(replicas, pieces), rng.random() < 0.7)
+            count = rng.randint(1, 20 if self.has_engines else 6)
+            pieces, order = rng.sample(range(count), count), next_order()
+            if session := rng.choice([None, *(each for each in self.sessions if each.is_open)]):
+                order = just_before(session.spec.order)
+            more = {"is_async": is_async, "session": session and session.spec}
+            spec = spec_of(f"queue {name}", order, queue, priority=priority, **more)
         else:
             replay = rng.random() < (0.8 if self.is_robust else 0.3)
             if rng.random() < 0.15:
                 name, replicas = f"zero {name}", [Replica((0,), 0)]
-            terms = Terms("", f"{replay} {name}", order, is_async, replay)
-            self.submit(terms, Work(replicas), rng.random() < 0.7)
+            spec = spec_of(
+                f"{replay} {name}", next_order(), None, replay, priority, is_async=is_async
+            )
+        plan = plan_of(spec, replicas, pieces, has_batch=rng.random() < 0.5)
+        self.submit(spec, plan, session, rng.random() < 0.7)
 
-    def everyone(self):
-        return Work([Replica((rank,), rank) for rank in range(self.size)])
-
-    def submit(self, terms, work, is_ready):
-        self.calls.append(call := Call(terms, work, is_ready))
-        self.wants_replacement |= call.outlives_a_worker
+    def submit(self, spec, plan, session, is_ready):
+        self.ticks += 1
+        self.calls.append(call := Call(self, spec, plan, session, is_ready))
+        self.calls.sort(key=lambda each: each.order)
         if not is_ready:
             self.later.append((self.schedule.inputs_ready, call))
-        self.report(self.schedule.submit, call, terms, work if is_ready else None)
+        wanted_before = self.wants_replacement
+        self.wants_replacement |= call.outlives_a_worker
+        self.report(self.schedule.submit, call, spec, plan if is_ready else None)
+        if call.has_ended and not call.given:  # It was refused.
+            self.wants_replacement = wanted_before
+
+    def open_session(self):
+        spec = SessionSpec(next_order(), self.random.random() < 0.6, each_rank(self.size), "here")
+        self.wants_replacement = True
+        others = Counter(self.schedule.rank_of(s.spec) for s in self.sessions if self.counts(s))
+        self.report(self.schedule.open_session, spec)
+        self.sessions.append(Session(spec, self.ticks, rank := self.schedule.rank_of(spec)))
+        if not (self.is_over or any(p.failures >= 3 or p.generation for p in self.processes)):
+            assert others[rank] == min(others[each] for each in range(self.size))
+        self.seen["session"] += 1
+
+    def counts(self, session):
+        return session.is_open and session.process in (None, *self.processes)
+
+    def close_a_session(self):
+        if not (still_open := [each for each in self.sessions if each.is_open]):
+            return False
+        session = self.random.choice(still_open)
+        session.is_open = False
+        self.report(self.schedule.close_session, session.spec)
+        assert all(call.has_ended for call in self.calls if call.session is session)
+        return True
 
     def happen(self, event):
         self.later.remove(event)
@@ -220,43 +301,68 @@ class World:
             event[1].is_ready = True
         self.report(*event)
 
-    def cancel(self, call):
-        expected = call.is_unsent or (not call.has_ended and bool(call.to_retry))
-        if not call.terms.queue and call.is_unsent and call.is_ready and self.is_catching_up():
-            expected = self.schedule.running_ranks(call) == []  # It may be in every backlog.
-        assert self.report(self.schedule.cancel, call, CANCELLED) == expected
-        assert not expected or call.fault is CANCELLED
-        self.seen["cancel"] += expected
+    def cancel(self, call, running):
+        is_sure = not self.failing  # A piece that failed on one rank may be waiting for a retry.
+        expected = call.is_unsent or bool(self.to_retry(call))
+        expected |= bool(running and call.queue and not call.has_ended)
+        if not call.queue and call.is_unsent and call.is_ready:
+            expected = self.schedule.running_ranks(call) == []  # Every rank may be holding it.
+        was_cancelled = self.report(self.schedule.cancel, call, running)
+        assert was_cancelled == expected or (was_cancelled and not is_sure)
+        assert call.is_cancelled or not was_cancelled
+        if was_cancelled and running and call.queue and call.spec.is_async:
+            assert all(m.is_aborted for p in self.processes for m in p.inbox if m.call is call)
+        self.seen["cancel"] += was_cancelled
+
+    def raise_to_someone(self, call):
+        for outage in outages_of(call.fault.error) if call.fault and not self.is_over else ():
+            self.ticks += 1
+            failed = [each for each in self.calls if each.spec.replay and each.has_failed]
+            for each in failed:
+                if each.fault and outage in outages_of(each.fault.error):
+                    each.acknowledged = min(each.acknowledged, self.ticks)
+                    self.report(self.schedule.acknowledge, outage)
 
     def finish(self, rank, message):
-        draw, is_timed = self.random.random(), message.call.terms.queue or self.timeout
-        if draw < self.trouble / 5 and is_timed:
+        draw, is_timed = self.random.random(), message.call.queue or self.timeout
+        if message.is_aborted or (message.call.queue and self.processes[rank].has_dead_engine):
+            self.answer(rank, message, RAISED)
+        elif draw < self.trouble / 5 and is_timed:
             message.hangs = True
-        elif draw < self.trouble * (0.22 if message.is_replay else 1):
+        elif draw < self.trouble * (0.22 if message.is_repeat else 1):
             self.answer(rank, message, RAISED)
         else:
             self.answer(rank, message, None)
 
     def answer(self, rank, message, failure):
-        call, number = message.call, message.address.number
-        self.processes[rank].inbox.remove(message)
-        if message.is_replay:
+        call, number, process = message.call, message.address.number, self.processes[rank]
+        process.inbox.remove(message)
+        if call.spec.replay:
+            process.state[call.spec.method] = None if failure else call
+        if message.is_repeat:
             self.may_break = failure is not None
-        elif not call.terms.queue:
+        elif not call.queue:
             call.answered.add(rank)
             call.has_raised |= failure is not None
-        if failure and number not in self.failed and not message.is_replay:
+        if failure and number not in self.failed and not message.is_repeat:
             self.failed.add(number)
             self.failing[number] = set(self.tries[number])
-            if call.terms.queue:
+            if call.queue:
                 call.charges[message.task] += 1
                 call.alone.discard(message.task)
-        if not message.is_replay:
+        if not message.is_repeat:
             self.tries[number].discard(rank)
             self.failing.get(number, set()).discard(rank)
             self.failing = {n: ranks for n, ranks in self.failing.items() if ranks}
-            for each in call.ranks if not self.tries[number] else ():
-                self.losses[each] *= each != rank and bool(call.terms.queue)
+            for each in self.ranks_of[number] if not self.tries[number] else ():
+                self.losses[each] = 0
+        if call.queue and failure and not message.is_aborted:
+            process.failures += 1
+            call.failed_on[message.task].add(process)
+            call.failed_at[message.task] = self.schedule.now
+        elif call.queue and not (self.tries[number] or number in self.failed):
+            for each in self.ranks_of[number]:
+                self.processes[each].failures = 0
         answer = None if failure else (call, message.task, message.address)
         for _ in range(self.random.choice([1, 1, 1, 2])):  # An interrupt can repeat an answer.
             self.report(
@@ -266,11 +372,11 @@ class World:
     def notice_death(self, rank):
         process = self.processes[rank]
         is_replaced = self.is_replaceable(process)
-        may_be_given_up = self.losses[rank] >= 3 and not process.pieces
-        self.may_break = not is_replaced or may_be_given_up
+        self.may_break = not is_replaced or self.losses[rank] >= 3
         for message in self.random.sample(process.inbox, len(process.inbox)):
-            self.report(self.schedule.answered, message.address, None, DIED, False)
-        process.inbox = []
+            self.death, death = message, DIED._replace(had_begun=message.has_begun)
+            self.report(self.schedule.answered, message.address, None, death, False)
+        process.inbox, self.death = [], None
         assert self.is_over or (is_replaced and self.processes[rank] is not process)
 
     def report(self, event, *args):
@@ -284,6 +390,7 @@ class World:
         if self.is_over:
             assert all(call.has_ended for call in self.calls)
         else:
+            self.assert_no_failed_replay_is_passed_over()
             self.assert_nothing_idles()
         return result
 
@@ -292,185 +399,280 @@ class World:
     def plan(self, call):
         failure = (self.schedule.fail, call, Fault(ValueError("bad input")))
         is_bad = self.random.random() < self.trouble
-        self.later.append(failure if is_bad else (self.schedule.planned, call, call.work))
+        self.later.append(failure if is_bad else (self.schedule.planned, call, call.plan))
 
     def send(self, call, task, address, envelope):
         assert not self.is_over and call.is_ready
         process = self.processes[address.rank]
-        assert address.life == process.life
-        is_replay = not call.terms.queue and address.rank in call.answered
-        if call.terms.queue:
+        assert address.generation == process.generation
+        is_repeat = not call.queue and address.rank in call.answered
+        if call.queue or call.spec.replay or call.plan.has_batch:
+            assert not process.is_setting_state, "a replay call has not ended there"
+        if call.queue:
             self.check_piece(call, task, address, process)
         else:
-            self.check_ordinary(call, task, address, process, is_replay)
-        collectors = [replica.collector for replica in call.work.replicas]
-        assert envelope.is_collected == (address.rank in collectors and not is_replay)
-        process.inbox.append(Message(call, task, address, self.schedule.now, is_replay))
+            self.check_ordinary(call, task, address, process, is_repeat)
+        collectors = [replica.collector for replica in call.replicas]
+        assert envelope.is_collected == (address.rank in collectors and not is_repeat)
+        now, has_begun = self.schedule.now, not process.is_dead
+        process.inbox.append(Message(call, task, address, now, is_repeat, has_begun))
 
     def check_piece(self, call, task, address, process):
         assert not call.has_ended and task not in call.accepted and task not in call.fell_back
-        assert not process.is_new and not process.to_replay
-        assert self.has_room(process, call, task)
+        assert not process.to_repeat and self.has_room(process, call, task)
+        is_first_try = not call.tries[task] or address.number == call.tries.get("first")
         if address.number not in self.tries:
-            replica = next(each for each in call.work.replicas if address.rank in each.ranks)
+            replica = next(each for each in call.replicas if address.rank in each.ranks)
             self.ranks_of[address.number] = set(replica.ranks)
             self.tries[address.number] = set(replica.ranks)
-            loads = [len(self.processes[r.ranks[0]].inbox) for r in self.free(call, task)]
-            assert len(process.inbox) == min(loads), "another worker has less to do"
-            if task in call.given:
-                call.to_retry.remove(task)
-                return
-            assert task == call.work.pieces[len(call.given)]
-            call.given.add(task)
-            ordinary = [each for each in self.calls if not each.terms.queue]
-            earlier = [each for each in ordinary if each.terms.order < call.terms.order]
-            assert not any(each.given for each in ordinary[len(earlier) :]), "it sees a later call"
-            for each in earlier:
-                if address.rank in each.ranks and (each.given or not each.has_ended):
-                    assert each in process.seen or (process.life and address.rank in each.answered)
+            assert call.charges[task] <= call.retries
+            self.check_choice(call, task, replica)
+            call.tries[task] += 1
+            self.seen["retry"] += not is_first_try
+            if is_first_try:
+                assert task == call.pieces[len(call.given)]
+                call.given.add(task)
+                call.tries["first"] = address.number
+        if call.is_pinned and address.rank == call.session.rank:
+            assert call.session.process in (None, process), "its state is gone"
+            call.session.process = call.session.process or (None if process.is_dead else process)
+        if is_first_try:
+            self.check_state(call, address.rank, process)
 
-    def check_ordinary(self, call, task, address, process, is_replay):
-        assert address.rank in call.work.replicas[task].ranks
-        assert not process.is_new, "a replay is still under way"
-        assert not process.seen or process.seen[-1].terms.order < call.terms.order
+    def check_choice(self, call, task, chosen):
+        if call.is_pinned:
+            assert call.session.rank in chosen.ranks
+        elif call.failed_on[task] and not self.failing and not call.queue.mesh:
+            is_early = self.schedule.now < call.failed_at[task] + STALL
+            if is_early and (likely := self.likely_to_do(call, task, call.replicas)):
+                assert chosen in likely, "a retry did not go elsewhere"
+        elif not (call.session or call.failed_on[task]):
+            load = lambda replica: len(self.processes[replica.ranks[0]].inbox)  # noqa: E731
+            healthy = [each for each in self.free(call, task) if self.is_healthy(each)]
+            assert all(load(chosen) <= load(each) for each in healthy), "another has less to do"
+
+    def check_state(self, call, rank, process):
+        """The piece sees the state that its place in the order gives it."""
+        ordinary = [each for each in self.calls if not each.queue and rank in each.ranks]
+        earlier = [each for each in ordinary if each.order < call.order]
+        later = [each for each in ordinary[len(earlier) :] if rank in each.given]
+        least = min(call.spec.priority, 0) if call.session else call.spec.priority
+        assert all(each.spec.priority > least for each in later), "it sees a later call"
+        for each in earlier:
+            if each.given or not each.has_ended:
+                assert each in process.seen or (process.generation and rank in each.answered)
+        last = {e.spec.method: e for e in earlier + later if e.spec.replay and not e.is_cancelled}
+        for method, expected in last.items():
+            assert expected.has_failed or process.state[method] is expected
+            self.seen["piece after an async replay"] += expected.spec.is_async
+
+    def check_ordinary(self, call, task, address, process, is_repeat):
+        assert address.rank in call.replicas[task].ranks
+        assert not process.is_new, "a repeat is still under way"
+        assert not process.seen or process.seen[-1].order < call.order
         process.seen.append(call)
-        if is_replay:
-            assert call is process.to_replay.pop(0)
-            self.seen["replay"] += 1
+        if is_repeat:
+            assert call is process.to_repeat.pop(0)
+            self.seen["repeat"] += 1
             return
-        assert all(call.terms.order < each.terms.order for each in process.to_replay)
+        assert all(call.order < each.order for each in process.to_repeat)
         if not call.given:
             assert not call.has_ended
-            assert not any(each.is_unsent and each.terms.queue for each in self.before(call))
-            assert not self.failing or process.life, "its collectives could pair with others"
-            self.ranks_of[address.number], self.tries[address.number] = call.ranks, call.ranks
+            assert not any(self.ahead_of(call))
+            self.ranks_of[address.number], self.tries[address.number] = call.ranks, set(call.ranks)
+            self.seen["overtaking"] += any(e.is_unsent for e in self.calls if e.order < call.order)
         call.given.add(address.rank)
 
-    def accept(self, call, task, answer):
+    def abort(self, address):
+        [message] = [m for m in self.processes[address.rank].inbox if m.address == address]
+        assert message.call.queue and message.call.spec.is_async and message.call.is_cancelled
+        message.is_aborted = True
+        self.seen["abort"] += 1
+
+    def accept(self, call, task, answer, retries):
         assert not call.has_ended and task not in call.accepted and answer[:2] == (call, task)
         if answer[2] is not None:
-            number, rank, life = answer[2]
-            assert life == self.processes[rank].life or call.terms.queue
-            assert rank in [replica.collector for replica in call.work.replicas]
-            assert not call.terms.queue or not (self.tries[number] or number in self.failed)
+            number, rank, generation = answer[2]
+            assert generation == self.processes[rank].generation or call.queue
+            assert rank in [replica.collector for replica in call.replicas]
+            assert not call.queue or not (self.tries[number] or number in self.failed)
+        assert call.charges[task] - 1 <= retries < max(call.tries[task], 1)
         call.accepted[task] = answer
 
-    def retry(self, call, task):
-        assert not call.has_ended and task not in call.to_retry
-        assert call.charges[task] <= call.terms.queue.retries
-        call.to_retry.add(task)
-        self.seen["retry"] += 1
-
-    def fall_back(self, call, fault):
-        queue, task = call.terms.queue, fault.piece
-        assert not call.has_ended and queue.has_fallback and task not in call.fell_back
-        assert call.charges[task] == queue.retries + 1
+    def fall_back(self, call, piece, message, fault):
+        task = fault.piece
+        assert not call.has_ended and call.queue.fallback and task not in call.fell_back
+        assert call.charges[task] == call.retries + 1 and message == task
         call.fell_back.add(task)
-        self.later.append((self.schedule.fell_back, call, task, (call, task, None)))
+        self.later.append((self.schedule.fell_back, piece, (call, task, None)))
         self.seen["fallback"] += 1
 
     def end(self, call, fault):
         assert not call.has_ended
         call.has_ended, call.fault = True, fault
         if fault is None:
-            assert sorted(call.accepted) == list(range(len(call.work.pieces or call.work.replicas)))
-            assert not call.has_raised and (call.terms.queue or call.answered == call.ranks)
+            assert sorted(call.accepted) == list(range(len(call.pieces or call.replicas)))
+            assert not call.has_raised and (call.queue or call.answered == call.ranks)
             self.seen["success"] += 1
+        elif self.is_over or call.is_cancelled or isinstance(fault.error, ValueError):
+            pass
         elif fault.piece is not None:
-            assert not call.terms.queue.has_fallback
-            assert call.charges[fault.piece] == call.terms.queue.retries + 1
-        elif not (self.is_over or fault is CANCELLED or isinstance(fault.error, ValueError)):
+            assert not call.queue.fallback and call.charges[fault.piece] == call.retries + 1
+        elif call.queue and outages_of(fault.error):
+            earlier = [each for each in self.calls if each.spec.replay and each.order < call.order]
+            # One whose input has failed, or that stragglers held up, ends just after this call.
+            failed = [each for each in earlier if each.has_failed or not each.given]
+            assert any(
+                each.acknowledged > call.made for each in failed or earlier * self.is_expiring
+            )
+            self.seen["taken down by a replay"] += 1
+        elif call.is_pinned and isinstance(fault.error, WorkerDiedError):
+            self.seen["session lost"] += 1
+        else:
             assert call.has_raised or (self.is_expiring and self.failing)
 
     def replace(self, rank):
         old = self.processes[rank]
         assert self.is_replaceable(old)
-        assert (self.is_expiring and self.is_overdue(old)) or (old.is_dead and not self.is_expiring)
-        for message in old.pieces:
+        if self.death:
+            assert old.is_dead
+            kind = "death"
+        elif self.is_expiring:
+            assert self.is_overdue(old)
+            kind = "hang"
+        else:
+            assert old.has_dead_engine, "a sound worker was replaced"
+            kind = "dead engine"
+        suspects = old.pieces if kind != "dead engine" else []
+        if self.death and not self.death.has_begun:  # Nor has any that was sent after it.
+            suspects = [m for m in suspects if old.inbox.index(m) < old.inbox.index(self.death)]
+        for message in suspects:
+            is_sure = not self.death or (
+                self.death.has_begun and old.inbox.index(message) <= old.inbox.index(self.death)
+            )
+            assert message.has_begun or not (is_sure and self.death)
             message.call.alone.add(message.task)
-            message.call.charges[message.task] += len(old.pieces) == 1
+            message.call.charges[message.task] += len(suspects) == 1 and is_sure
         last_calls = {
-            call.terms.method: call
+            call.spec.method: call
             for call in self.calls
-            if call.terms.replay and rank in call.answered and not (call.has_raised or call.fault)
+            if call.spec.replay and rank in call.answered and not (call.has_raised or call.fault)
         }
-        to_replay = sorted(last_calls.values(), key=lambda call: call.terms.order)
-        self.processes[rank] = Process(old.life + 1, to_replay=to_replay)
-        self.losses[rank] += not old.pieces
-        self.seen["death" if old.is_dead else "hang"] += 1
-        self.seen["death with several pieces"] += len(old.pieces) > 1
+        to_repeat = sorted(last_calls.values(), key=lambda call: call.order)
+        self.processes[rank] = Process(old.generation + 1, to_repeat=to_repeat)
+        self.losses[rank] += not suspects and kind != "dead engine"
+        self.seen[kind] += 1
+        self.seen["death with several pieces"] += len(suspects) > 1
+        self.seen["death before a piece"] += len(suspects) < len(old.pieces) and kind == "death"
         self.seen["death during a replacement"] += old.is_new
 
     def dead_ranks(self):
         return [rank for rank, process in enumerate(self.processes) if process.is_dead]
 
+    def stacks(self, ranks):
+        return ""
+
     # The rules
 
     @property
     def is_over(self):
-        return bool(self.schedule.broken_by or self.schedule.stopped_because)
+        return self.schedule.is_over
 
-    def is_catching_up(self):
-        return any(process.is_new for process in self.processes)
-
-    def before(self, call):
-        return self.calls[: self.calls.index(call)]
+    def ahead_of(self, call):
+        """The sessions and unsent queue calls that an ordinary call must wait for."""
+        if call.spec.priority <= 0:
+            yield from (s for s in self.sessions if s.is_open and s.spec.order < call.order)
+        for each in self.calls[: self.calls.index(call)]:
+            is_late = each.session and call.spec.priority > 0  # It may be newer than the sending.
+            if each.queue and each.is_unsent and each.spec.priority >= call.spec.priority:
+                yield None if is_late else each
 
     def is_replaceable(self, process):
         return not self.in_process_group and all(
-            each.call.outlives_a_worker or (each.call.terms.replay and self.wants_replacement)
+            each.call.outlives_a_worker or (each.call.spec.replay and self.wants_replacement)
             for each in process.begun
         )
 
+    def is_healthy(self, replica):
+        return all(self.processes[rank].failures < 3 for rank in replica.ranks)
+
+    def likely_to_do(self, call, task, replicas):
+        """Those that have not failed the piece, and whose last try did not fail."""
+        return [
+            replica
+            for replica in replicas
+            if not any(
+                self.processes[rank].failures or self.processes[rank] in call.failed_on[task]
+                for rank in replica.ranks
+            )
+        ]
+
     def has_room(self, process, call, task):
         pieces = process.pieces
-        if process.is_new or any(not each.call.terms.is_async for each in process.inbox):
+        if process.is_setting_state or any(not each.call.spec.is_async for each in process.inbox):
             return False
         if pieces and (task in call.alone or any(e.task in e.call.alone for e in pieces)):
             return False
-        same = sum(each.call.terms.method == call.terms.method for each in pieces)
-        return same < call.terms.queue.slots
+        same = sum(each.call.spec.method == call.spec.method for each in pieces)
+        return same < call.queue.slots
 
     def free(self, call, task):
-        for replica in call.work.replicas:
+        for replica in call.replicas:
             is_whole = len(replica.ranks) == 1 or not self.is_in_a_failed_attempt(replica)
-            if is_whole and all(
-                self.has_room(self.processes[r], call, task) for r in replica.ranks
-            ):
+            is_allowed = not call.is_pinned or call.session.rank in replica.ranks
+            has_room = all(self.has_room(self.processes[r], call, task) for r in replica.ranks)
+            if is_whole and is_allowed and has_room:
                 yield replica
 
     def is_in_a_failed_attempt(self, replica):
         return any(not self.ranks_of[number].isdisjoint(replica.ranks) for number in self.failing)
 
-    def assert_nothing_idles(self):
-        is_first, is_behind_ordinary = True, False
+    def to_retry(self, call):
+        if call.has_ended or not call.queue:
+            return set()
+        running = {m.task for p in self.processes for m in p.inbox if m.call is call}
+        return call.given - running - call.fell_back - call.accepted.keys()
+
+    def assert_no_failed_replay_is_passed_over(self):
+        last = {}
         for call in self.calls:
-            if call.terms.queue and not call.has_ended:
-                tasks = set(call.to_retry)
+            if call.spec.replay:
+                last[call.spec.method] = call
+            elif call.queue and not call.has_ended:
+                assert all(
+                    each.acknowledged < call.made for each in last.values() if each.has_failed
+                )
+
+    def assert_nothing_idles(self):
+        is_behind_ordinary = False
+        for call in self.calls:
+            if call.queue and not call.has_ended:
+                for task in () if self.failing else self.to_retry(call):
+                    assert not self.likely_to_do(call, task, self.free(call, task)), "one is free"
                 if call.is_unsent and call.is_ready and not is_behind_ordinary:
-                    tasks.add(call.work.pieces[len(call.given)])
-                assert not any(next(self.free(call, task), None) for task in tasks), "one is free"
+                    free = self.free(call, call.pieces[len(call.given)])
+                    assert not any(map(self.is_healthy, free)), "one is free"
             elif call.is_unsent:
-                if is_first and call.is_ready and not self.failing:
-                    assert all(self.processes[rank].is_new for rank in call.ranks)
+                is_held = all(self.processes[rank].is_setting_state for rank in call.ranks)
+                if call.is_ready and not (is_behind_ordinary or self.failing or is_held):
+                    assert list(self.ahead_of(call)), "it has nothing to wait for"
                 is_behind_ordinary = True
-            is_first &= not call.is_unsent
 
     def assert_every_rank_or_none(self):
         for call in self.calls:
-            if not call.terms.queue and not self.is_over:
+            if not call.queue and not self.is_over:
                 assert call.given in (set(), call.ranks)
                 assert call.answered == call.given
 
     def assert_nothing_is_left(self):
         schedule = self.schedule
-        assert not (schedule._calls or schedule._attempts or schedule._retries)
-        assert not schedule._stragglers and schedule.next_deadline() == math.inf
-        assert not schedule._deadlines._heap
-        line = vars(schedule._line).copy()
-        assert not any(line.pop("_ready").values()) and not any(line.values())
-        for worker in schedule._workers:
-            assert not (worker.running or worker.blocking or worker.async_pieces.total())
-            assert worker.backlog is None
-        last_calls = {c.terms.method: c for c in self.calls if c.terms.replay and not c.fault}
+        assert not (schedule.calls or schedule.sessions or schedule.retries or schedule.stragglers)
+        assert schedule.next_deadline() == math.inf and not schedule._deadlines._heap
+        unsent = vars(schedule.unsent).copy()
+        assert not any(unsent.pop("_queued").values()) and not any(unsent.values())
+        for worker in () if self.is_over else schedule.workers:
+            assert not (schedule._attempts or worker.running or worker.held or worker.sessions)
+            counts = worker.exclusive, worker.replays, worker.repeats, worker.async_calls
+            assert not any(counts) and not worker.async_pieces.total()
+        last_calls = {c.spec.method: c for c in self.calls if c.spec.replay and not c.fault}
         assert {state.call for state in schedule.replacement.replays} == set(last_calls.values())

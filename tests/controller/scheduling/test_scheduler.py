@@ -58,7 +58,7 @@ def test_a_call_leaves_nothing_for_the_garbage_collector(two):
         two.rows_narrow(echo, make(range(4)))
         two.all_to_all(None)  # By now the scheduler has let go of the call before.
         calls = [each for each in gc.get_objects() if type(each).__name__ == "Call"]
-        assert not any(call.terms.method == "rows_narrow" for call in calls)
+        assert not any(call.spec.method == "rows_narrow" for call in calls)
     finally:
         gc.enable()
 

@@ -40,7 +40,7 @@ def test_what_all_shards_share_is_pickled_once_and_not_sent_back(four):
     future = four.rows.submit(lambda worker, shard, extra: shard, data, CountsPickles())
     assert future.get_metrics() == carried
     assert CountsPickles.count == 2
-    replies = [answer.reply for answer in future._call._answers.values()]
+    replies = [each.answer.reply for each in future._call.finished]
     assert [len(pickle.dumps(reply.result.fields)) < 2000 for reply in replies] == [True] * 4
 
 
