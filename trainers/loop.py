@@ -148,8 +148,9 @@ class Run:
         self._bar.set_postfix({name: reduced[key] for name, key in shown.items()}, refresh=False)
 
     def _save(self) -> None:
-        stream, units = self.rollouts.checkpoint()
-        self.trainer.check_loads()
+        self.rollouts.raise_if_failed()
+        if self.trainer.last_load is not None:
+            self.trainer.last_load.get()
         state = {
             "step": self.step,
             "logged_step": self._logged_step,
@@ -160,10 +161,9 @@ class Run:
             "reference": self._reference,
             "interval": self.interval.state_dict(),
             "tracker": self.tracker.state_dict(),
-            "stream": stream,
         }
         roles = {name: role.save for name, role in self.trainer.learners.items()}
-        self.folder.save(state, roles, units)
+        self.folder.save(state, roles, self.rollouts.save)
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         self.trainer.start(Scoring(self.config, self.task.reward, self.task.reward_by, say))
@@ -189,7 +189,7 @@ class Run:
         for name, role in self.trainer.learners.items():
             role.load(self.folder.role_files(self.step, name))
         self.trainer.share_weights()
-        self.rollouts.resume(state, self.folder.units(state))
+        self.rollouts.resume(self.folder, state)
         self.interval.load_state_dict(state["interval"])
         self.tracker.load_state_dict(state["tracker"])
         self.folder.write_settings(self.config)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from controller import DataProtoFuture, WorkerGroup, wait
+from controller import DataProtoFuture, WorkerGroup
 from dataproto import DataProto, MetricAccumulator, Metrics
 from trainers.advantages import advantages_of
 from trainers.config import Config
@@ -23,7 +23,7 @@ class Trainer:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.groups: dict[str, WorkerGroup] = {}
-        self._loads: list[DataProtoFuture] = []  # of weights, by the generator
+        self.last_load: DataProtoFuture | None = None  # If an earlier one fails, so do rollouts.
 
     def rollout(self, prompts: DataProto) -> DataProtoFuture:
         """Start to sample and score the responses to `prompts`."""
@@ -56,14 +56,8 @@ class Trainer:
     def share_weights(self) -> None:
         """Later rollouts are sampled with the actor's weights as they are now. Nobody waits."""
         if generator := self.groups.get("generator"):
-            self.check_loads(timeout=0)
-            self._loads.append(generator.load_weights.submit(self.groups["actor"].weights.submit()))
-
-    def check_loads(self, timeout: float | None = None) -> None:
-        """Raise if the generator has failed to load weights, and so samples with older ones."""
-        done, self._loads = wait(self._loads, len(self._loads), timeout)
-        for load in done:
-            load.get()
+            weights = self.groups["actor"].share_weights.submit()
+            self.last_load = generator.load_weights.submit(weights)
 
     def validate(self, prompts: DataProto) -> dict[str, float]:
         """Every row counts once, and every token, however the rows fall into batches and shards."""

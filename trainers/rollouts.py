@@ -1,12 +1,13 @@
 """The stream of scored responses that a run learns from, and its part of a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from controller import DataProtoFuture, Stream
 from dataproto import DataProto, DataProtoError
 from trainers.advantages import are_equal
 from trainers.config import Config
+from trainers.run_folder import STREAM, RunFolder
 from trainers.scoring import scored_rows
 from trainers.task import Task
 
@@ -27,19 +28,23 @@ class Rollouts(Stream):
             pad_values={"prompt_ids": 0, "prompt_mask": False},
         )
 
-    def checkpoint(self) -> tuple[dict[str, Any], dict[int, DataProto]]:
-        """Wait for the units under way. Returns the state as JSON data, and their results."""
-        state = self.state_dict(wait=True)
-        # A failed unit could only be made again with later weights, so there is no exact state.
-        while state["failed"]:
+    def raise_if_failed(self) -> None:
+        """A failed unit could only be made again with later weights, so a resume would differ."""
+        while self.state_dict(wait=True)["failed"]:
             next(self)  # The one that needs the unit raises its failure.
-        results = state.pop("results")
-        return state, results
 
-    def resume(self, checkpoint: dict[str, Any], results: Mapping[int, DataProto]) -> None:
-        # Version 1 has no stream. Each of its steps was one unit, and none was left under way.
+    def resume(self, folder: RunFolder, checkpoint: dict[str, Any]) -> None:
+        if checkpoint["version"] > 2:
+            self.load(folder.checkpoint(checkpoint["step"]) / STREAM)
+            return
+        # Version 2 has the stream's state in the checkpoint's. Version 1 has none: each of its
+        # steps was one unit, and none was left under way.
         counts = dict.fromkeys(["batches", "started", "delivered"], checkpoint["step"])
         state = checkpoint.get("stream", self.state_dict() | counts)
+        units = folder.checkpoint(checkpoint["step"]) / "units"
+        results = {
+            n: DataProto.load_from_disk(units / f"{n}.safetensors") for n in state["pending"]
+        }
         self.load_state_dict(state | {"results": results})
 
 

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from dataproto import DataProto, DataProtoError
+from dataproto import DataProtoError
 from trainers.config import Config
 
-VERSION = 2
+VERSION = 3
 METRICS, SAMPLES, TRACE = "metrics.jsonl", "samples.jsonl", "trace.json"
+STREAM = "stream"  # in a checkpoint
 _STATE_KEYS = {
     "step",
     "logged_step",
@@ -148,16 +149,11 @@ class RunFolder:
         paths = (path for path in folder.rglob("*") if path.is_file())
         return {str(path.relative_to(folder)): np.fromfile(path, np.uint8) for path in paths}
 
-    def units(self, state: dict[str, Any]) -> dict[int, DataProto]:
-        """The rollouts that had been started, but not trained on, at a checkpoint."""
-        folder, numbers = self.checkpoint(state["step"]), state.get("stream", {}).get("pending", ())
-        return {number: DataProto.load_from_disk(folder / _unit_file(number)) for number in numbers}
-
     def save(
         self,
         state: dict[str, Any],
         roles: Mapping[str, Callable[[], Files]],
-        units: Mapping[int, DataProto],
+        save_stream: Callable[[Path], None],
     ) -> None:
         """Add a checkpoint, then drop the earlier ones but the best step's."""
         target = self.checkpoint(state["step"])
@@ -166,9 +162,7 @@ class RunFolder:
             with _replacing(target) as scratch:
                 for role, files in roles.items():
                     write_files(scratch / role, files())
-                for number, unit in units.items():
-                    (scratch / _unit_file(number)).parent.mkdir(exist_ok=True)
-                    unit.save_to_disk(scratch / _unit_file(number))
+                save_stream(scratch / STREAM)
                 state = {**state, "files": _checksums(scratch)}
                 _write_versioned(scratch / "state.json", {**state, "checksum": _checksum(state)})
         except TimeoutError:  # a worker's, though Python counts it as an OSError
@@ -215,10 +209,6 @@ def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.data)
-
-
-def _unit_file(number: int) -> str:
-    return f"units/{number}.safetensors"
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from controller import Dispatch, Execute, Worker, register
+from controller import Dispatch, Execute, Weights, Worker, register
 from dataproto import DataProto, DataProtoError, Metrics
 from workers import losses
 from workers.interfaces import Tokenizer, sampling_gap
@@ -185,7 +185,7 @@ class Generator(SamplingRole):
     no retries, so a piece is sampled with exactly the weights that were loaded before its call.
 
     ```python
-    generator.load_weights.submit(actor.weights.submit())  # from worker to worker
+    generator.load_weights.submit(actor.share_weights.submit())  # from worker to worker
     responses = generator.generate.options(rows=16).submit(prompts)
     ```
     """
@@ -195,10 +195,13 @@ class Generator(SamplingRole):
         """As `Actor.generate`, in pieces that go to whichever worker is free."""
         return self.infer("generate", data, self._sample)
 
-    @register(Dispatch.ONE_TO_ALL, copy=False)
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Take up what `Actor.weights` returned."""
-        self.model.load_state_dict(weights)
+    @register(Dispatch.ONE_TO_ALL, copy=False, replay=True)
+    def load_weights(self, weights: Weights | dict[str, Tensor]) -> None:
+        """Take up what `Actor.share_weights` or `Actor.weights` returned."""
+        if isinstance(weights, Weights):
+            weights.load_into(self.model.state_dict())
+        else:
+            self.model.load_state_dict(weights)
 
 
 class Actor(LearningRole, SamplingRole):
@@ -266,9 +269,14 @@ class Actor(LearningRole, SamplingRole):
         """
         return self.learn("actor", data, self._loss)
 
+    @register(Dispatch.WEIGHTS)
+    def share_weights(self) -> dict[str, Tensor]:
+        """The model, for `Generator.load_weights`. Every rank has it whole, so rank 0 gives it."""
+        return {} if self.rank else self.model.state_dict()
+
     @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
     def weights(self) -> dict[str, Tensor]:
-        """The model's `state_dict` on the CPU, for `Generator.load_weights`."""
+        """The model's `state_dict` on the CPU."""
         return {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
 
     def _loss(self, data: DataProto, metrics: Metrics) -> Tensor:

@@ -110,7 +110,7 @@ def test_with_a_larger_bound_each_prompt_is_a_unit(tmp_path):
         train(tmp_path / "run", steps=2, ahead=1, max_staleness=3, batch_size=4, validate_every=0)
         == 0
     )
-    units = (tmp_path / "run/checkpoints/step-000002/units").iterdir()
+    units = (tmp_path / "run/checkpoints/step-000002/stream").glob("*/*")
     assert [len(DataProto.load_from_disk(path)) for path in units] == [1] * 4
 
 
