@@ -36,10 +36,9 @@ def test_a_session_is_bound_to_a_replica_of_its_methods_mesh():
         def paired(self):
             return self.rank
 
-    with WorkerGroup(Paired, 4, backend="local") as group:
-        with session(group) as a, session(group) as b:
-            assert {a.rank, b.rank} == {0, 2}
-            assert [one.paired() for one in (a, b, a)] == [a.rank + 1, b.rank + 1, a.rank + 1]
+    with WorkerGroup(Paired, 4, backend="local") as group, session(group) as a, session(group) as b:
+        assert {a.rank, b.rank} == {0, 2}
+        assert [one.paired() for one in (a, b, a)] == [a.rank + 1, b.rank + 1, a.rank + 1]
 
 
 def test_a_later_load_waits_until_the_session_closes(engines):
