@@ -28,17 +28,20 @@ def columns(rows: int, width: int) -> dict[str, torch.Tensor]:
 
 
 def race(
-    contenders: Mapping[str, Callable[[], Any]], rounds: int, inner: int = 1
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    inner: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Each contender's median seconds. They take turns in random order, so all meet one noise."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds + 1):
         for name in order.sample(list(contenders), len(contenders)):
-            job, start = contenders[name], time.perf_counter()
+            job, start = contenders[name], clock()
             for _ in range(inner):
                 job()
-            times[name].append((time.perf_counter() - start) / inner)
+            times[name].append((clock() - start) / inner)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 

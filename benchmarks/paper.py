@@ -62,6 +62,23 @@ def stream(
     return now
 
 
+def episodes(
+    seconds: Sequence[float], batch_size: int, learning: float, loading: float, loads_wait: bool
+) -> float:
+    """When the learner ends its last step, with one batch ahead and a slot for every episode.
+
+    `seconds` are the episodes' lengths. They fill one batch more than the learner takes.
+    """
+    longest = np.reshape(seconds, (-1, batch_size)).max(1).tolist()
+    ends, now = longest[:2], 0.0
+    for step in range(len(longest) - 1):
+        now = max(now, ends[step]) + learning
+        if step + 2 < len(longest):  # These episodes begin once the new weights are loaded.
+            loaded = (max(now, *ends) if loads_wait else now) + loading
+            ends.append(loaded + longest[step + 2])
+    return now
+
+
 def _earliest_batch(
     pending: list[_Unit], step: int, batch_size: int, now: float
 ) -> tuple[float, list[_Unit]]:

@@ -50,6 +50,10 @@ class Sleeper(Worker):
     def echo(self, data: DataProto) -> DataProto:
         return data
 
+    @register(Dispatch.DP_COMPUTE_PROTO)
+    def echo_in_shards(self, data: DataProto) -> DataProto:
+        return data
+
     @register(Dispatch.queue(rows=1, retries=1))
     def note_times(self, data: DataProto) -> DataProto:
         began = time.monotonic()

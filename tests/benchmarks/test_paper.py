@@ -27,3 +27,10 @@ def test_a_stream_lets_quick_units_overtake_as_far_as_the_bound_allows(ahead, ma
     shape = {"steps": 4, "batch_size": 1, "slots": 2, "learning": 1}
     seconds = iter([10, 1, 1, 1, 1])
     assert paper.stream(seconds, **shape, ahead=ahead, max_staleness=max_staleness) == end
+
+
+def test_a_load_waits_for_the_earlier_episodes_unless_it_has_a_priority():
+    # The third batch starts at 6 + 1 after the second has ended, or at 3 + 1 beside it.
+    lengths = [2, 1, 6, 1, 4, 4, 9, 9]
+    assert paper.episodes(lengths, 2, learning=1, loading=1, loads_wait=True) == 7 + 4 + 1
+    assert paper.episodes(lengths, 2, learning=1, loading=1, loads_wait=False) == 4 + 4 + 1
