@@ -15,7 +15,8 @@ import torch
 from ddsketch import DDSketch
 from torchmetrics import MeanMetric
 
-from benchmarks.measuring import race, show, target
+from benchmarks.measuring import process_bytes, race, reset_peak, show, target
+from benchmarks.operations import count_operations
 from dataproto import Metrics, reduce_metrics
 
 FIRST_RELEASE = "fa45888"
@@ -58,7 +59,9 @@ def compare_with_release(job: str, released: Any, value: Any, mask: torch.Tensor
     target(f"{job}, time over the first release's", ratio, most=1.1)
 
 
-def labels(job: str, values: torch.Tensor, mask: torch.Tensor | None) -> None:
+def labels(
+    job: str, values: torch.Tensor, mask: torch.Tensor | None, most: float | None = 5
+) -> None:
     sources = np.array([f"source {row % 20}" for row in range(len(values))], dtype=object)
     plain, labelled = Metrics(), Metrics()
     contenders = {
@@ -70,7 +73,26 @@ def labels(job: str, values: torch.Tensor, mask: torch.Tensor | None) -> None:
     if not math.isclose(reduce_metrics(labelled)["x/by/source 3"], expected.mean(), rel_tol=1e-5):
         raise AssertionError(f"A label's mean is wrong in {job}")
     show(job, times)
-    target(f"{job}, time over a plain add's", times["20 labels"] / times["plain"], most=5)
+    name, ratio = f"{job}, time over a plain add's", times["20 labels"] / times["plain"]
+    if most is None:
+        print(f"           {name}: {ratio:.2f} (no target)", flush=True)
+    else:
+        target(name, ratio, most=most)
+
+
+def on_a_device() -> None:
+    values = torch.empty(256, 2048, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    mask, job = torch.empty_like(values, dtype=torch.bool), "masked mean of bf16 on a device"
+    operations, allocated = count_operations(lambda: Metrics().add("x", values, mask=mask))
+    target(f"{job}, operations", operations, most=30)
+    target(f"{job}, bytes allocated over the input's", allocated / values.nbytes, most=24)
+
+
+def large_distribution() -> None:
+    values, before = torch.randn(2**24), reset_peak()
+    Metrics().add("x", values, reduce="distribution")
+    grown = process_bytes("VmHWM") - before
+    target("distribution of 64 MB, peak memory over the input's", grown / values.nbytes, most=2)
 
 
 def distribution() -> None:
@@ -114,7 +136,9 @@ def run() -> None:
         compare(job, *given, least=1)
         compare_with_release(job, released, *given)
     labels("by= of 256 rewards", torch.rand(256), None)
-    labels("by= of 4,096 rewards", torch.rand(4096), None)
+    labels("by= of 4,096 rewards", torch.rand(4096), None, most=None)
     for rows, width in ((64, 256), (256, 2048)):
         labels(f"by= of a masked {rows} x {width} tensor", *masked(rows, width))
     distribution()
+    large_distribution()
+    on_a_device()

@@ -1,11 +1,16 @@
 """Cutting 10,000 rows into micro-batches, beside verl's `rearrange_micro_batches`."""
 
+import pickle
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from verl.utils.seqlen_balancing import rearrange_micro_batches
 
 from benchmarks.measuring import race, show, target
+from controller.dispatch.balance import balanced
 from dataproto import DataProto
+from dataproto.packing import ShardCosts
 from dataproto.shard import ShardInfo, attach
 
 ROWS, WIDTH = 10_000, 512
@@ -43,12 +48,34 @@ def speed(lengths: np.ndarray, budget: int) -> None:
 def count(lengths: np.ndarray, budget: int, ranks: int = 8) -> None:
     costs, counts = np.array_split(lengths, ranks), set()
     for rank, own in enumerate(costs):
-        attach(shard := batch(own), ShardInfo({}, "attention_mask", costs, rank))
+        attach(shard := batch(own), ShardInfo({}, "attention_mask", ShardCosts(costs), rank))
         counts.add(len(shard.micro_batches(budget)))
     (ours,) = counts  # The ranks must agree.
     worst = max(first_fit_decreasing(own, budget) for own in costs)
     job = f"micro-batches of {budget:,} tokens on {ranks} ranks"
     target(f"{job}, number over first-fit-decreasing's", ours / worst, most=1)
+
+
+def growth(budget: int, padded: bool, rows: int = 256) -> None:
+    """The driver's table, and every rank's reading of it and cutting of its own shard."""
+    random = np.random.default_rng(0)
+
+    def call(ranks: int) -> Callable[[], None]:
+        lengths = random.lognormal(5, 0.7, ranks * rows).clip(1, WIDTH).astype(np.int64)
+        costs = [lengths[each] for each in balanced(lengths, ranks)]
+        shards = [DataProto({"n": torch.from_numpy(own)}) for own in costs]
+
+        def job() -> None:
+            sent = pickle.dumps(ShardCosts(costs), protocol=5)
+            for rank, shard in enumerate(shards):
+                attach(shard, ShardInfo({}, "n", pickle.loads(sent), rank))
+                shard.micro_batches(budget, by="n", padded=padded)
+
+        return job
+
+    job = f"balanced micro-batches of {budget:,} {'padded ' * padded}tokens"
+    show(job, times := race({"30 ranks": call(30), "300 ranks": call(300)}, 3))
+    target(f"{job}, time at ten times the ranks", times["300 ranks"] / times["30 ranks"], most=13)
 
 
 def run() -> None:
@@ -57,3 +84,5 @@ def run() -> None:
         speed(lengths, budget)
     for budget in (WIDTH, 8192):
         count(lengths, budget)
+    for budget, padded in ((2048, False), (8192, False), (8192, True)):
+        growth(budget, padded)

@@ -291,10 +291,15 @@ class DataProto:
             raise DataProtoError(f"Cannot use these dataloader_kwargs: {error}") from error
         return (data[indices] for _ in range(epochs) for indices in loader)
 
-    def micro_batches(self, max_tokens: float, by: Key = "attention_mask") -> MicroBatches:
+    def micro_batches(
+        self, max_tokens: float, by: Key = "attention_mask", padded: bool = False
+    ) -> MicroBatches:
         """Cut the batch into few parts of near-equal cost, none of which is over `max_tokens`.
 
         A row's cost is the sum of its values in the column `by`, and a row over the budget raises.
+        A part costs the sum of its rows, as for a model that packs them. With `padded` it costs
+        its number of rows times its costliest row, as for a model that pads.
+
         In a call with `balance=by`, every rank gets the same number of parts. A rank with too few
         rows gets parts of filler, whose `row_mask` is False.
 
@@ -305,7 +310,7 @@ class DataProto:
         >>> parts.join(part.batch["length"] * 10 for part in parts).tolist()
         [60, 10, 40, 30]
         """
-        return MicroBatches(self, max_tokens, by)
+        return MicroBatches(self, max_tokens, by, padded)
 
     def reorder(self, indices: Sequence[int] | np.ndarray | Tensor) -> None:
         """Keep the rows at these positions, in this order, in place."""

@@ -1,7 +1,8 @@
 """Nested tensors as flat values and offsets, the form in which their rows can be moved."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,13 +28,13 @@ def ragged_axis(column: Tensor) -> int:
     if declared == by_shape:
         return declared
     # verl also sets it on equally long rows, which torch has already joined along another axis.
-    fits = column.offsets()[-1] == column.values().size(declared - 1)  # type: ignore[attr-defined]
+    fits = column.offsets()[-1] == _values(column).size(declared - 1)  # type: ignore[attr-defined]
     return declared if fits else by_shape
 
 
 def row_shape(column: Tensor) -> tuple[int | str, ...]:
     """The shape of a jagged column's rows, with "*" for the ragged size."""
-    axis, sizes = ragged_axis(column), column.values().shape
+    axis, sizes = ragged_axis(column), _values(column).shape
     return (*sizes[: axis - 1], "*", *sizes[axis:])
 
 
@@ -48,8 +49,7 @@ def flatten(column: Tensor, detached: bool = False) -> Flat:
         return Flat(values, _offsets(torch.tensor([len(row) for row in rows])), 1)
     axis = ragged_axis(column)
     offsets, lengths = column.offsets(), column.lengths()  # type: ignore[attr-defined]
-    values = column._values.detach() if detached else column.values()  # type: ignore[attr-defined]
-    values = values.movedim(axis - 1, 0)
+    values = _values(column, detached).movedim(axis - 1, 0)
     if lengths is not None:  # made by `narrow`: there are gaps between the rows
         return _gather(values, offsets[:-1], lengths, axis)
     if offsets.is_cpu and (offsets[0] != 0 or offsets[-1] != len(values)):
@@ -63,14 +63,22 @@ def build(flat: Flat, detached: bool = False) -> Tensor:
     # Without the longest length at hand, torch pads a jagged tensor to the sum of them all.
     lengths = flat.offsets.diff().tolist() or [0]
     extremes = {"min_seqlen": min(lengths), "max_seqlen": max(lengths)}
-    if not detached:
+    is_inference = values.is_inference() or torch.is_inference_mode_enabled()
+    if not detached and not is_inference:
         return torch.nested.nested_tensor_from_jagged(
             values, flat.offsets, jagged_dim=flat.axis, **extremes
         )
     from torch.nested._internal.nested_tensor import NestedTensor  # Its import is not free.
 
     cache = {name: torch.zeros(length, 0) for name, length in extremes.items()}  # as torch does
-    return NestedTensor(values, flat.offsets, _ragged_idx=flat.axis, _metadata_cache=cache)
+    # torch can view inference values only through a jagged tensor that is one of inference too.
+    with torch.inference_mode() if is_inference else nullcontext():
+        return NestedTensor(values, flat.offsets, _ragged_idx=flat.axis, _metadata_cache=cache)
+
+
+def detach(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`. A jagged tensor stays as it is, since inference mode may refuse that."""
+    return tensor if is_jagged(tensor) else tensor.detach()
 
 
 def from_rows(rows: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -126,6 +134,12 @@ def share_offsets(columns: dict[str, Tensor]) -> None:
                 known.append(flat.offsets)
             elif offsets is not flat.offsets:
                 columns[name] = build(flat._replace(offsets=offsets))
+
+
+def _values(column: Any, detached: bool = False) -> Tensor:
+    # In inference mode, torch cannot make a view of a jagged tensor that was made outside it.
+    is_plain = detached or torch.is_inference_mode_enabled() or column.is_inference()
+    return column._values.detach() if is_plain else column.values()
 
 
 def _row_shapes(flat: Flat) -> set[tuple[int, ...]]:

@@ -92,7 +92,7 @@ def _quick(parts: list[Any], how: How) -> Any:
             return None
     try:
         if how.order is None and parts[0].nbytes * len(parts) < columns.HUGE_PAGE_BYTES:
-            return torch.cat(parts) if kind is Tensor else np.concatenate(parts)
+            return torch.cat(parts) if kind is Tensor else np.concatenate(parts, dtype=dtype)
         return _concat(parts, how)
     except (RuntimeError, ValueError):  # The slow path finds what differs, and says so.
         return None
@@ -191,6 +191,8 @@ def _concat(parts: list[Any], how: How) -> Any:
     if isinstance(first, np.ndarray):
         is_masked = np.ma.MaskedArray in map(type, parts)
         joined = np.ma.concatenate(parts) if is_masked else np.concatenate(parts)
+        if all(part.dtype == first.dtype for part in parts):  # NumPy joins in native byte order.
+            joined = joined.astype(first.dtype, copy=False)
     elif first.is_nested:
         joined = jagged.concat(parts)
     else:

@@ -18,14 +18,12 @@ from dataproto.shard import row_sums
 if TYPE_CHECKING:
     from dataproto.container import DataProto
 
-_ROUNDING = 1 + 1e-9  # Two devices may sum a row of floats to slightly different costs.
-
 
 class MicroBatches(Sequence["DataProto"]):
     """What `DataProto.micro_batches` returns: a sequence of batches, and the way to rejoin them."""
 
-    def __init__(self, data: DataProto, max_tokens: float, by: Key) -> None:
-        costs, bins = _plan(data, max_tokens, by)
+    def __init__(self, data: DataProto, max_tokens: float, by: Key, padded: bool = False) -> None:
+        costs, bins = _plan(data, max_tokens, by, padded)
         # Rows keep their order within a part, and parts that are only filler come last.
         self._rows = sorted(sorted(rows) for rows in bins if rows)
         self._row_mask, self._type = data._row_mask, type(data)
@@ -91,43 +89,51 @@ class MicroBatches(Sequence["DataProto"]):
         return joined
 
 
-def _plan(data: DataProto, max_tokens: Any, by: Key) -> tuple[np.ndarray, packing.Bins]:
+def _plan(
+    data: DataProto, max_tokens: Any, by: Key, padded: bool
+) -> tuple[np.ndarray, packing.Bins]:
     """The rows' costs, and the rows of each micro-batch; an empty one is to be filler."""
     is_number = isinstance(max_tokens, numbers.Real) and not isinstance(max_tokens, bool)
     if not is_number or not max_tokens > 0:
         raise DataProtoError(f"max_tokens must be a number above 0, not {max_tokens!r}.")
-    shards, own = _costs(data, by)
-    # Every rank checks every shard, so that all raise or none does.
-    for number, costs in enumerate(shards):
-        _check(costs, max_tokens, by, f" of shard {number}" if len(shards) > 1 else "")
-    packed = [packing.first_fit_decreasing(costs, max_tokens) for costs in shards]
-    count = max(map(len, packed))
-    if count and not all(packed):
-        raise DataProtoError(
-            f"Shard {packed.index([])} has no rows, so it cannot make the {count} micro-batches "
-            "that the others need. Register the method with pad=True."
-        )
-    bins = packing.spread(shards[own], packed[own], count, max_tokens)
-    if _is_balanced(data, by):
-        _check_unchanged(data, by, shards[own], bins, max_tokens)
-    return shards[own], bins
-
-
-def _is_balanced(data: DataProto, by: Key) -> bool:
-    return data._shard is not None and data._shard.balanced_by == by
-
-
-def _costs(data: DataProto, by: Key) -> tuple[Sequence[np.ndarray], int]:
-    """The row costs of all the shards that must keep in step, and which of them is this one."""
-    if data._shard is None or not _is_balanced(data, by):
-        return [row_sums(data, by)], 0
-    if not len(data._shard.costs):
+    budget, info = float(max_tokens), data._shard
+    if info is None or info.balanced_by != by:
+        _check(costs := row_sums(data, by), max_tokens, by, "")
+        return costs, _bins(costs, budget, padded, None)
+    if not (shards := info.costs):
         raise DataProtoError(
             f"In a call with balance={by!r}, micro_batches needs the whole shard as it arrived, "
             "since the ranks could not agree on the number for a part of it. For several "
             "optimizer steps, make one call for each mini-batch."
         )
-    return data._shard.costs, data._shard.shard
+    _check_all(shards, max_tokens, by)
+    bins = _bins(costs := shards[info.shard], budget, padded, shards)
+    _check_unchanged(data, by, costs, bins, budget, padded)
+    return costs, bins
+
+
+def _bins(
+    costs: np.ndarray, budget: float, padded: bool, shards: packing.ShardCosts | None
+) -> packing.Bins:
+    """As many bins as the neediest of the `shards` takes."""
+    if padded:
+        count = None if shards is None else shards.most_padded_bins(budget)
+        return packing.padded_bins(costs, budget, count)
+    packed = packing.first_fit_decreasing(costs, budget)
+    count = shards.most_bins(budget, len(packed)) if shards and packed else len(packed)
+    return packing.spread(costs, packed, count, budget)
+
+
+def _check_all(shards: packing.ShardCosts, max_tokens: float, by: Key) -> None:
+    """Every rank checks every shard, so that all raise or none does."""
+    if shards.most > max_tokens or shards.least < 0:
+        for number in range(count := len(shards.lengths)):
+            _check(shards[number], max_tokens, by, f" of shard {number}" if count > 1 else "")
+    if shards.lengths.any() and not shards.lengths.all():
+        raise DataProtoError(
+            f"Shard {shards.lengths.argmin()} has no rows, so it cannot make the micro-batches "
+            "that the others need. Register the method with pad=True."
+        )
 
 
 def _check(costs: np.ndarray, max_tokens: float, by: Key, where: str) -> None:
@@ -144,14 +150,18 @@ def _check(costs: np.ndarray, max_tokens: float, by: Key, where: str) -> None:
 
 
 def _check_unchanged(
-    data: DataProto, by: Key, planned: np.ndarray, bins: packing.Bins, max_tokens: float
+    data: DataProto, by: Key, planned: np.ndarray, bins: packing.Bins, budget: float, padded: bool
 ) -> None:
     """The plan is of the rows as they were sent, and the method may have changed them since."""
     is_there = data._has_tensor(by) or by in data.non_tensor_batch
     costs = row_sums(data, by) if is_there else planned
+
+    def cost_of(rows: list[int]) -> float:
+        return len(rows) * costs[rows].max(initial=0) if padded else costs[rows].sum()
+
     if data._length() == len(planned) and (
         np.array_equal(costs, planned)
-        or all(costs[rows].sum() <= max_tokens * _ROUNDING for rows in bins)
+        or all(cost_of(rows) <= budget * packing.ROUNDING for rows in bins)
     ):
         return
     raise DataProtoError(

@@ -84,7 +84,7 @@ class Writer:
                 for key, child in columns.children(value).items()
             }
             return {"tensordict": [list(value.batch_size), below]}
-        if isinstance(value, Tensor) and (node := self._tensor(value.detach(), name)):
+        if isinstance(value, Tensor) and (node := self._tensor(jagged.detach(value), name)):
             return node
         if kind is np.ndarray and _STRINGS is not None and value.dtype == _STRINGS:
             return {"strings": [value.shape, value.ravel().tolist()]}
@@ -112,11 +112,11 @@ class Writer:
     def _tensor(self, tensor: Tensor, name: str | None) -> dict[str, Any] | None:
         dtype = wire.dtype_name(tensor.dtype)
         if jagged.is_jagged(tensor):
-            values, offsets, axis = jagged.flatten(tensor)
+            values, offsets, axis = jagged.flatten(tensor, detached=True)
             return {"jagged": [self.node(values), offsets.diff().tolist(), axis]}
         if tensor.is_nested:
             return {"nested": [dtype, [self.node(row) for row in tensor.unbind()]]}
-        if tensor.layout != torch.strided or tensor.is_quantized:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
             return None
         memory = wire.tensor_bytes(tensor)
         if name and name.isprintable() and name not in self.named and tensor.dtype in _NAMED_DTYPES:

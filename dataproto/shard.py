@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from dataproto import columns, jagged
 from dataproto.columns import Key
 from dataproto.errors import DataProtoError
+from dataproto.packing import ShardCosts
 
 if TYPE_CHECKING:
     from dataproto.container import DataProto
@@ -23,7 +24,7 @@ class ShardInfo(NamedTuple):
 
     totals: Mapping[Key, int | float]  # over the real rows of the whole call
     balanced_by: Key | None
-    costs: Sequence[np.ndarray]  # each shard's row costs, filler included; empty without balance
+    costs: ShardCosts | tuple[()]  # filler included; empty without balance, or for a shard's part
     shard: int  # which of them this is
 
 
@@ -34,7 +35,7 @@ def attach(batch: DataProto, info: ShardInfo) -> None:
 
 def for_part(info: ShardInfo | None) -> ShardInfo | None:
     """What holds for rows taken from a shard: its totals, but not the costs of its rows."""
-    return info._replace(costs=()) if info is not None and len(info.costs) else info
+    return info._replace(costs=()) if info is not None and info.costs else info
 
 
 def for_join(infos: Iterable[ShardInfo]) -> ShardInfo:
@@ -86,7 +87,7 @@ def _dense_sums(column: Tensor) -> np.ndarray:
 
 
 def _nested_sums(column: Tensor) -> np.ndarray:
-    flat = jagged.flatten(column if jagged.is_jagged(column) else column.detach(), detached=True)
+    flat = jagged.flatten(jagged.detach(column), detached=True)
     values, offsets = _dense_sums(flat.values), flat.offsets.cpu().numpy()
     sums = np.zeros(len(offsets) - 1, values.dtype)
     filled = np.diff(offsets) > 0  # For an empty row, reduceat would give the next row's first.

@@ -36,6 +36,7 @@ from dataproto.metrics.record import Metrics
 from dataproto.metrics.transport import Exported as ExportedMetrics
 from dataproto.metrics.transport import export as export_metrics
 from dataproto.metrics.transport import restore as restore_metrics
+from dataproto.packing import ShardCosts
 from dataproto.schema import Level, Path, Schema, joined_schema, unequal_in_union
 from dataproto.shard import ShardInfo
 from dataproto.shard import row_sums as sum_rows
@@ -52,7 +53,7 @@ from dataproto.wire import (
 __all__ = [  # noqa: RUF022 (by purpose)
     # Batches, taken apart and put together
     "is_batch", "tensordict_size", "as_result", "take_apart", "decode", "put_together",
-    "fields_of", "join_fields", "ShardInfo",
+    "fields_of", "join_fields", "ShardCosts", "ShardInfo",
     # Which rows and columns
     "Key", "Rows", "count", "even_slices", "positions", "resolve", "row_groups", "row_sums",
     "sum_rows", "Column", "Form", "Schema", "joined_schema", "key_of", "unequal_in_union",

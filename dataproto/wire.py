@@ -108,7 +108,10 @@ def private_copy(buffer: Any) -> np.ndarray:
 
 def reduce_tensor(tensor: Tensor, protocol: int = 5) -> tuple[Any, ...]:
     """How to pickle a tensor that is not a column. torch would send all that it is a view of."""
-    return _rebuild_tensor, (encode(tensor, protocol), tensor.requires_grad and tensor.is_leaf)
+    encoded, requires_grad = encode(tensor, protocol), tensor.requires_grad and tensor.is_leaf
+    if encoded[0] == "other":  # A pickler would bring the tensor in it here again, without end.
+        encoded = "other", _TorchsOwnWay(encoded[1].detach())
+    return _rebuild_tensor, (encoded, requires_grad)
 
 
 def reduce_tensordict(tensordict: TensorDictBase) -> Any:
@@ -172,6 +175,11 @@ class _OwnBytes:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return reduce_tensor(self.tensor, int(protocol))
+
+
+class _TorchsOwnWay(_OwnBytes):
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return self.tensor.__reduce_ex__(protocol)
 
 
 def _rebuild_tensor(encoded: Encoded, requires_grad: bool, borrow: bool = False) -> Tensor:

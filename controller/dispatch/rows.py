@@ -18,7 +18,7 @@ from controller.scheduling.records import Replica
 from controller.transport.batch import StoredBatch
 from controller.transport.values import Computed, Result, StoredValue, Summary, ValueList
 from dataproto import DataProtoError, transit
-from dataproto.transit import Key, ShardInfo
+from dataproto.transit import Key, ShardCosts, ShardInfo
 
 if TYPE_CHECKING:
     from controller.call.plan import Planner
@@ -50,8 +50,8 @@ class Sharded(Mode):
             replica if shard.real or not length else Replica(replica.ranks, None)
             for replica, shard in zip(replicas, sharding.shards)
         ]
-        shard_costs = [] if costs is None else [costs[shard.rows] for shard in sharding.shards]
-        info = ShardInfo(totals(batches, spec, planner), options.balance, shard_costs, 0)
+        table = None if costs is None else ShardCosts([costs[s.rows] for s in sharding.shards])
+        info = ShardInfo(totals(batches, spec, planner), options.balance, table or (), 0)
         return Split(shard_arguments(arguments, sharding), counted, (), sharding, info)
 
     def part(

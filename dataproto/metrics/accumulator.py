@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -61,6 +62,8 @@ class MetricAccumulator:
         With a `weight`, each key of the kind `mean` counts with that weight, so `weight=1` makes
         each step count once. With none, each element counts once.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(MetricAccumulator.add)(self, metrics, weight)
         (theirs, table), weight = as_metrics(metrics)._contents(), _checked(weight)
         # Another thread's `Metrics.add` may still append to a run, and each is read twice here.
         table = {key: run.copy() for key, run in table.items()}

@@ -18,6 +18,8 @@ from dataproto.metrics.stats import Stats
 # is shorter, the slot of every element. There is a slot for each bucket, and one for no bucket.
 _LEFT_OUT = 2 * buckets.INFINITE + 1
 _SLOTS = _LEFT_OUT + 1
+_BLOCK = 1 << 21  # A distribution is counted in blocks, as each element takes 40 bytes meanwhile.
+_FLIPPABLE = {torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.bool}
 
 
 class OnDevice:
@@ -85,7 +87,7 @@ def moved(tensor: Tensor, device: torch.device | None) -> Tensor:
 
 def widen(value: Tensor | float, device: torch.device) -> Tensor:
     """A snapshot of `value` on `device`, in the widest float that the device has."""
-    dtype = torch.float32 if device.type == "mps" else torch.float64
+    dtype = _widest(device)
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=dtype, device=device)
     value = moved(value, device) if value.is_mps else value  # It cannot be widened there.
@@ -93,17 +95,23 @@ def widen(value: Tensor | float, device: torch.device) -> Tensor:
 
 
 def measure(
-    values: Tensor, weights: Tensor, keep: Tensor | None, skip_nan: bool, counted: bool
+    values: Tensor, weights: Tensor | None, keep: Tensor, skip_nan: bool, counted: bool
 ) -> OnDevice:
-    """Measure flat tensors of one length; if `counted`, as a distribution."""
-    row = torch.stack(_pool(*_element_fields(values, weights, keep, skip_nan)))
-    return OnDevice(row, _tally(_slots(values, keep)) if counted else None)
+    """Measure flat tensors of one length; if `counted`, as a distribution, which has no weights."""
+    if not counted:
+        return OnDevice(_rows(values, weights, keep, skip_nan))
+    if len(values) <= _BLOCK:
+        return OnDevice(_rows(values, None, keep, skip_nan), _tally(_slots(values, keep)))
+    blocks = list(zip(values.split(_BLOCK), keep.split(_BLOCK)))
+    rows = torch.stack([_rows(block, None, kept, skip_nan) for block, kept in blocks])
+    counts = torch.stack([_count(_slots(block, kept)) for block, kept in blocks])
+    return OnDevice(torch.stack(_pool(*rows.unbind(1))), counts.sum(0))
 
 
 def measure_by_label(
     values: Tensor,
-    weights: Tensor,
-    keep: Tensor | None,
+    weights: Tensor | None,
+    keep: Tensor,
     skip_nan: bool,
     counted: bool,
     codes: Tensor,
@@ -111,8 +119,8 @@ def measure_by_label(
 ) -> list[OnDevice]:
     """`measure` for each label. `codes` has the label of each of the equally long input rows."""
     shape = (len(codes), -1)
-    elements = _element_fields(values, weights, keep, skip_nan)
-    by_row = _pool(*(field.reshape(shape) for field in elements))
+    weights = None if weights is None else weights.reshape(shape)
+    by_row = _rows(values.reshape(shape), weights, keep.reshape(shape), skip_nan).unbind(1)
     rows = torch.stack(_pool_by_label(by_row, codes, labels), dim=1).unbind()
     if not counted:
         return [OnDevice(row) for row in rows]
@@ -138,8 +146,7 @@ def pool(parts: Sequence[Stats | tuple[OnDevice, float]], device: torch.device) 
     if numbers:
         values, weights = zip(*numbers.values())
         on_device = widen(torch.tensor(weights, dtype=torch.float64), device)
-        fields = _element_fields(torch.cat(values), on_device, None, skip_nan=False)
-        rows.update(zip(numbers, torch.stack(fields, dim=1)))
+        rows.update(zip(numbers, _number_rows(torch.cat(values), on_device)))
     pooled = _pool(*torch.stack([rows[index] for index in range(len(parts))]).unbind(dim=1))
     return OnDevice(torch.stack(pooled))
 
@@ -165,24 +172,54 @@ def reweigh(row: OnDevice, weight: Tensor | float) -> OnDevice:
     )
 
 
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def _invalid(weights: Tensor) -> Tensor:
     return ~((weights >= 0) & (weights < math.inf))
 
 
-def _element_fields(
-    values: Tensor, weights: Tensor, keep: Tensor | None, skip_nan: bool
-) -> tuple[Tensor, ...]:
-    """Each element as a row of its own, so that one function pools elements and rows."""
-    if keep is not None:
-        weights = weights.masked_fill(~keep, 0)
-    is_nan = values.isnan()
-    nans = (is_nan & (weights != 0)).to(values.dtype)
-    invalid = _invalid(weights).to(values.dtype)
-    weights = weights.masked_fill(is_nan, 0)
+def _rows(values: Tensor, weights: Tensor | None, keep: Tensor, skip_nan: bool) -> Tensor:
+    """The row of the elements along the last dimension. With no `weights`, each has the weight 1.
+
+    This runs for every `add`, on tensors that may fill the device. So it makes one wide copy of
+    the values, and works on that in place.
+    """
+    # Reversed, because `min` and `max` find the first of equal elements, and we need the last.
+    values = values if values.dtype in _FLIPPABLE else widen(values, values.device)
+    wide, keep = values.flip(-1).to(_widest(values.device)), keep.flip(-1)
+    if weights is not None:
+        weights = widen(weights, wide.device).flip(-1).masked_fill_(~keep, 0)
+        keep = weights != 0
+    is_nan = wide.isnan()
+    kept_nan, unused = keep & is_nan, keep <= is_nan  # The second is `~keep | is_nan`, in one step.
+    ends_in_nan = kept_nan.gather(-1, keep.max(-1, keepdim=True).indices)
+    last = wide.masked_fill_(unused, 0).gather(-1, unused.min(-1, keepdim=True).indices)
+
+    def summed(terms: Tensor) -> Tensor:
+        return terms.sum(-1, keepdim=True, dtype=wide.dtype)
+
+    invalid = zero = torch.zeros_like(last)
+    if weights is None:
+        total, weight = summed(wide), wide.size(-1) - summed(unused)
+    else:
+        invalid, weights = summed(_invalid(weights)), weights.masked_fill_(unused, 0)
+        total, weight = summed(wide * weights), summed(weights)
+    # A copy of an element that counts moves neither extreme.
+    low, high = torch.where(unused, last, wide, out=wide).aminmax(dim=-1, keepdim=True)
+    squares = wide.sub_(total / weight).square_()
+    spread = summed((squares if weights is None else squares.mul_(weights)).masked_fill_(unused, 0))
+    nans = (zero, zero, summed(kept_nan)) if skip_nan else (summed(kept_nan), ends_in_nan, zero)
+    return torch.cat([total, weight, spread, low, high, last, *nans, invalid], -1)
+
+
+def _number_rows(values: Tensor, weights: Tensor) -> Tensor:
+    """A row for each single number. The weights came from the host, which has checked them."""
+    is_nan, zeros = values.isnan(), torch.zeros_like(values)
+    nans, weights = (is_nan & (weights != 0)).to(values.dtype), weights.masked_fill(is_nan, 0)
     total = (values * weights).masked_fill(weights == 0, 0)
-    zeros = values.new_zeros(()).expand_as(values)
-    nans, skipped = (zeros, nans) if skip_nan else (nans, zeros)
-    return total, weights, zeros, values, values, values, nans, nans, skipped, invalid
+    return torch.stack([total, weights, zeros, values, values, values, nans, nans, zeros, zeros], 1)
 
 
 def _pool(*fields: Tensor) -> list[Tensor]:
@@ -230,8 +267,8 @@ def _pool_by_label(fields: Sequence[Tensor], codes: Tensor, labels: int) -> list
         total,
         weight,
         each("sum", (spreads + weights * gaps * gaps).masked_fill(empty, 0)),
-        each("amin", lows, math.inf),
-        each("amax", highs, -math.inf),
+        each("amin", lows.masked_fill(empty, math.inf), math.inf),
+        each("amax", highs.masked_fill(empty, -math.inf), -math.inf),
         last(lasts, ~empty),
         each("sum", nans),
         last(ends_in_nan, ~empty | (nans > 0)),
@@ -241,6 +278,7 @@ def _pool_by_label(fields: Sequence[Tensor], codes: Tensor, labels: int) -> list
 
 
 def _slots(values: Tensor, keep: Tensor | None) -> Tensor:
+    values = values.to(_widest(values.device))
     sizes, left_out = values.abs(), values.isnan() if keep is None else values.isnan() | ~keep
     ids = buckets.from_bits(sizes.view(torch.int64 if sizes.itemsize == 8 else torch.int32))
     # In float32, as on MPS, the bits of zero and of infinity look like those of their neighbours.

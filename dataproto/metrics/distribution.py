@@ -12,6 +12,8 @@ from dataproto.metrics.stats import Stats
 
 MEDIAN = "p50"
 _QUANTILES = {MEDIAN: 0.5, "p90": 0.9, "p99": 0.99}
+_EVEN_BINS = 64
+_EXACT_UP_TO = 128  # Each whole number up to this has a bucket of its own.
 
 
 class Median(float):
@@ -71,6 +73,32 @@ def histogram(pooled: Stats) -> tuple[np.ndarray, np.ndarray]:
     edges = buckets.lower_edges(bounds)
     edges[0], edges[-1] = pooled.low, pooled.high
     return binned, edges + 0.0
+
+
+def even_histogram(pooled: Stats) -> tuple[list[int], list[float]]:
+    """The counts and edges of the finite elements, in bins of one width as the viewers draw.
+
+    Bins finer than the data would be empty in turn, like a comb. So no bin is narrower than a
+    bucket, or than 1 for whole numbers, and a bucket's count is shared among the bins it covers.
+    """
+    values, counts = points(pooled)
+    finite = np.isfinite(values)
+    ids, values, counts = _buckets(pooled).ids[finite].astype(int), values[finite], counts[finite]
+    if not len(values):
+        return [], []
+    low = pooled.low if math.isfinite(pooled.low) else values[0]
+    high = pooled.high if math.isfinite(pooled.high) else values[-1]
+    if low == high:
+        return [int(counts.sum())], [float(low), float(high)]
+    are_whole = max(-low, high) <= _EXACT_UP_TO and not (np.append(values, [low, high]) % 1).any()
+    if are_whole and high - low < _EVEN_BINS:
+        edges = np.arange(low - 0.5, high + 1)
+        return np.histogram(values, edges, weights=counts)[0].tolist(), edges.tolist()
+    bounds = buckets.lower_edges(np.stack([ids, ids + 1], axis=1))
+    bins = np.clip((high - low) // np.diff(bounds).max(), 1, _EVEN_BINS)
+    edges, up_to = np.linspace(low, high, int(bins) + 1), counts.cumsum()
+    below = np.interp(edges[1:-1], bounds.ravel(), np.stack([up_to - counts, up_to], 1).ravel())
+    return np.diff([0, *below.round(), up_to[-1]]).astype(int).tolist(), edges.tolist()
 
 
 def report(key: str, pooled: Stats) -> dict[str, float]:

@@ -27,6 +27,7 @@ def parse(key: str, by: Any) -> Labels:
             f"The labels of metric {key!r} are on {by.device}, and reading them would wait for "
             "it. Pass a non-tensor column, or a copy on the CPU."
         )
+    has_one_type = isinstance(by, Tensor) or (isinstance(by, np.ndarray) and by.dtype != object)
     if isinstance(by, Tensor | np.ndarray):
         by = by.tolist()
     if not isinstance(by, list | tuple | range):
@@ -37,7 +38,12 @@ def parse(key: str, by: Any) -> Labels:
     except TypeError:
         raise _not_a_label(key, by) from None
     # Bytes are much the quickest way from Python's integers to an array.
-    codes = np.frombuffer(bytes(found), np.uint8) if len(places) <= 256 else np.array(found)
+    codes = np.frombuffer(bytearray(found), np.uint8) if len(places) <= 256 else np.array(found)
+    if not has_one_type and (0 in places or 1 in places):  # A dict takes True for 1.
+        zero, one = places.get(0, places.get(1)), places.get(1, places.get(0))
+        rows = ((codes == zero) | (codes == one)).nonzero()[0].tolist()
+        if len(rows) > 1 and len(set(map(type, operator.itemgetter(*rows)(by)))) > 1:
+            return parse(key, [_name(key, label) for label in by])
     names = [label if type(label) is str else _name(key, label) for label in places]
     if len(set(names)) < len(names):  # 1 and "1" are one label, and so are all NaNs.
         distinct, renumbered = np.unique(names, return_inverse=True)

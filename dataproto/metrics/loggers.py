@@ -10,14 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from dataproto.errors import DataProtoError, import_extra
 from dataproto.metrics import distribution
 from dataproto.metrics.distribution import Median
 from dataproto.metrics.stats import Stats
-
-_HISTOGRAM_BINS = 64
 
 
 class Logger(ABC):
@@ -126,10 +122,11 @@ class TensorBoardLogger(Logger):
 
     def _write_distributions(self, distributions: dict[str, Stats], step: int) -> None:
         for key, pooled in distributions.items():
-            counts, edges = _even_histogram(pooled)
+            counts, edges = distribution.even_histogram(pooled)
             if len(counts):
                 squares = pooled.spread + pooled.total * pooled.mean
-                summary = edges[0], edges[-1], sum(counts), pooled.total, squares
+                extremes = max(edges[0], pooled.low), min(edges[-1], pooled.high)
+                summary = *extremes, sum(counts), pooled.total, squares
                 self._writer.add_histogram_raw(key, *summary, edges[1:], counts, step)
         self._writer.flush()
 
@@ -167,7 +164,7 @@ class WandbLogger(Logger):
             self._run.finish()
 
     def _write_distributions(self, distributions: dict[str, Stats], step: int) -> None:
-        binned = {key: _even_histogram(pooled) for key, pooled in distributions.items()}
+        binned = {key: distribution.even_histogram(each) for key, each in distributions.items()}
         draw = self._wandb.Histogram
         self._log({key: draw(np_histogram=bins) for key, bins in binned.items() if bins[0]}, step)
 
@@ -177,15 +174,3 @@ class WandbLogger(Logger):
                 self._run.define_metric(key, step_metric="step")
             self._defined.update(row)
         self._run.log({"step": step, **row})
-
-
-def _even_histogram(pooled: Stats) -> tuple[list[int], list[float]]:
-    """The counts and edges of the finite elements, in bins of one width as the viewers draw."""
-    values, counts = distribution.points(pooled)
-    values, counts = values[np.isfinite(values)], counts[np.isfinite(values)]
-    if not len(values):
-        return [], []
-    low = pooled.low if math.isfinite(pooled.low) else values[0]
-    high = pooled.high if math.isfinite(pooled.high) else values[-1]
-    edges = np.linspace(low, high, _HISTOGRAM_BINS + 1 if low < high else 2)
-    return np.histogram(values, edges, weights=counts)[0].tolist(), edges.tolist()

@@ -1,5 +1,6 @@
 """From the value, weight and mask that a user gives to one measurement."""
 
+import functools
 import math
 import numbers
 import reprlib
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from dataproto import jagged
 from dataproto.errors import DataProtoError
-from dataproto.metrics import buckets, device, stats
+from dataproto.metrics import buckets, device, distribution, stats
 from dataproto.metrics.device import OnDevice
 from dataproto.metrics.labels import Labels
 from dataproto.metrics.stats import Stats
@@ -24,6 +25,7 @@ Operand = float | np.ndarray | Tensor
 _NUMPY_DTYPES = {torch.float64, torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool}
 # Labels with more elements each are measured one by one, in the cache; with fewer, all at once.
 _ELEMENTS_WORTH_A_PASS = 4000
+_BLOCK = 1 << 20  # A longer array is measured in blocks, so that its wide copies stay small.
 
 
 def measure(
@@ -45,7 +47,12 @@ def measure(
     masks = _listed(mask)
     if isinstance(value, np.ma.MaskedArray):
         masks.append(~np.ma.getmaskarray(value))
-    value = operand(key, "value", value)
+    try:
+        value = operand(key, "value", value)
+    except DataProtoError:  # Looking for None only now costs the usual list nothing.
+        value, present = _without_nones(value)
+        value = operand(key, "value", value)
+        masks.append(present)
     if isinstance(value, float) and weight is None and not (masks or skip_nan or labels):
         return (value,), 1.0
     weight = 1.0 if weight is None else operand(key, "weight", weight)
@@ -92,10 +99,12 @@ def operand(key: str, role: str, given: Any) -> Operand:
         if type(given) is not Tensor:
             given = _whole(given)
         if not given.is_cpu or given.is_nested:
-            return given.detach()
+            return jagged.detach(given)
         if not given.ndim:
             return float(given.item())
-        array = (given if given.dtype in _NUMPY_DTYPES else given.double()).numpy(force=True)
+        if given.dtype not in _NUMPY_DTYPES:  # float32 holds every narrower number exactly.
+            given = given.float() if given.itemsize < 4 else given.double()
+        array = given.numpy(force=True)
     elif isinstance(given, numbers.Real):
         return float(given)
     elif isinstance(given, list | tuple) and any(isinstance(each, Tensor) for each in given):
@@ -141,11 +150,24 @@ def check_weight(key: str, weight: float) -> None:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    """A `DTensor` as a plain tensor, which takes a collective unless it is replicated."""
+    """A distributed tensor as a plain one. A sharded or partial `DTensor` takes a collective."""
     module = sys.modules.get("torch.distributed.tensor")  # Whoever has one has imported this.
     if module is not None and isinstance(tensor, module.DTensor):
-        return tensor.detach().full_tensor()
+        tensor = tensor.detach().full_tensor()
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    if module is not None and isinstance(tensor, module.AsyncCollectiveTensor):
+        return tensor.wait()  # With NCCL it is the stream that waits, and not the host.
     return tensor
+
+
+def _without_nones(given: Any) -> tuple[Any, Any]:
+    """Nested lists with 0 for each None, and the mask of the other places."""
+    if isinstance(given, np.ndarray) and given.dtype == object:
+        given = given.tolist()
+    if not isinstance(given, list | tuple):
+        return (0.0, False) if given is None else (given, True)
+    pairs = [_without_nones(each) for each in given]
+    return [value for value, _ in pairs], [present for _, present in pairs]
 
 
 def _listed(mask: Any) -> list[Any]:
@@ -257,6 +279,16 @@ def _kept(key: str, values: np.ndarray, weights: Any, keep: Any) -> tuple[np.nda
 
 
 def _on_host(key: str, values: np.ndarray, weights: Any, keep: Any, counted: bool) -> Stats:
+    if len(values) > _BLOCK:
+        blocks = (
+            [
+                x[at : at + _BLOCK] if isinstance(x, np.ndarray) else x
+                for x in (values, weights, keep)
+            ]
+            for at in range(0, len(values), _BLOCK)
+        )
+        parts = [_on_host(key, v, w, k, counted) for v, w, k in blocks]
+        return distribution.pool(key, parts) if counted else stats.pool(parts)
     values, weights = _kept(key, values, weights, keep)
     measured = stats.of_array(values, weights)
     return measured._replace(buckets=buckets.count(values)) if counted else measured
@@ -302,11 +334,14 @@ def _device_elements(
     masks: list[Operand],
     shape: tuple[int, ...],
     where: torch.device,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    def flat(given: Operand) -> Tensor:
-        return _moved(given, where).expand(shape).reshape(-1)
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The flat values, their weights (None if all are 1), and which of them count."""
 
-    keep = None
-    for mask in masks:
-        keep = flat(mask) != 0 if keep is None else keep & (flat(mask) != 0)
-    return flat(value), flat(weight), keep
+    def flat(given: Operand) -> Tensor:
+        is_there = isinstance(given, Tensor) and given.device == where
+        tensor: Any = given if is_there else _moved(given, where)
+        return (tensor if tensor.shape == shape else tensor.expand(shape)).reshape(-1)
+
+    values, kept = flat(value), [flat(mask).bool() for mask in masks]
+    keep = functools.reduce(torch.logical_and, kept or [torch.ones_like(values, dtype=torch.bool)])
+    return values, None if isinstance(weight, float) and weight == 1 else flat(weight), keep

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.compiler import is_dynamo_compiling
 
 from dataproto.errors import DataProtoError, MissingKeyError
 from dataproto.metrics import distribution, entries, kinds, labels
@@ -80,7 +82,7 @@ class Metrics(MutableMapping[str, list[float]]):
     ) -> None:
         """Record one entry: a number, or all the unmasked elements of an array or tensor.
 
-        - `value`: None records nothing. A tensor on a device stays there, and is not read. A
+        - `value`: None is left out, also in a list. A tensor on a device stays there, unread. A
           `DTensor` counts as its full tensor, which takes a collective unless it is replicated.
         - `weight`: of each element, for the kinds `mean` and `std`.
         - `mask`: nonzero keeps an element, and a tuple of masks keeps what all of them keep.
@@ -96,6 +98,10 @@ class Metrics(MutableMapping[str, list[float]]):
         >>> reduce_metrics(metrics)["solved/by/math"]
         0.5
         """
+        if is_dynamo_compiling():  # Recording is a side effect, and has no graph.
+            return torch.compiler.disable(Metrics.add)(
+                self, key, value, weight=weight, mask=mask, reduce=reduce, skip_nan=skip_nan, by=by
+            )
         declared: str | None = None
         if reduce is not None or weight is not None:
             declared = _declaration(key, reduce, weighted=weight is not None)
@@ -475,6 +481,8 @@ class Metrics(MutableMapping[str, list[float]]):
         """Record one entry for each number in `value`, however it is nested."""
         if value is None or type(value) is float:
             self.add(key, value)
+        elif is_dynamo_compiling():
+            torch.compiler.disable(Metrics._record)(self, key, value)
         elif isinstance(value, Series):
             self.merge(value._snapshot._renamed({value._key: key}))
         elif isinstance(value, Mapping):

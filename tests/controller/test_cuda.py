@@ -1,4 +1,4 @@
-"""Workers on real GPUs. `./dev cuda` runs these."""
+"""Workers on real GPUs. `./dev cuda` runs these, and their twins on the CPU run everywhere."""
 
 import os
 
@@ -8,20 +8,25 @@ import torch.distributed as dist
 
 from controller import Dispatch, Execute, Worker, WorkerGroup, register
 from dataproto import DataProto, reduce_metrics
+from tests.devices import with_gpus
 
-RANKS = min(torch.cuda.device_count(), 2)
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not RANKS, reason="needs a GPU")]
+pytestmark = pytest.mark.ray
 
 
-class OnGpu(Worker):
-    def __init__(self):
-        self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(self.device)
+class OnDevice(Worker):
+    def __init__(self, where):
+        self.device, self.has_gpu = (
+            torch.device(where, int(os.environ["LOCAL_RANK"])),
+            where == "cuda",
+        )
+        if self.has_gpu:
+            torch.cuda.set_device(self.device)
 
     @register(Dispatch.ONE_TO_ALL)
     def gpu(self):
         total = torch.arange(4, device=self.device).sum().item()
-        return total, str(torch.cuda.get_device_properties(self.device).uuid)
+        name = torch.cuda.get_device_properties(self.device).uuid if self.has_gpu else self.device
+        return total, str(name)
 
     @register(Dispatch.DP_COMPUTE_PROTO, pad=True, balance="mask")
     def double(self, data):
@@ -33,7 +38,8 @@ class OnGpu(Worker):
     @register(Dispatch.DP_COMPUTE_PROTO)
     def echo_after_a_long_kernel(self, data):
         x = data.batch["x"].to(self.device)
-        torch.cuda._sleep(500_000_000)  # The GPU is still busy when the method returns.
+        if self.has_gpu:
+            torch.cuda._sleep(500_000_000)  # The GPU is still busy when the method returns.
         return DataProto.from_dict({"x": x.clone()})
 
     @register(Dispatch.ONE_TO_ALL, execute_mode=Execute.RANK_ZERO)
@@ -46,10 +52,11 @@ class OnGpu(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def all_reduce(self, meeting):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        backend, bound = ("nccl", self.device) if self.has_gpu else ("gloo", None)
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
         # Through a file: torch's TCP store would listen beyond loopback.
-        place = {"rank": self.rank, "world_size": self.world_size, "device_id": self.device}
-        dist.init_process_group("nccl", meeting, **place)
+        place = {"rank": self.rank, "world_size": self.world_size, "device_id": bound}
+        dist.init_process_group(backend, meeting, **place)
         total = torch.tensor([self.rank + 1.0], device=self.device)
         dist.all_reduce(total)
         result = total.item()
@@ -57,9 +64,16 @@ class OnGpu(Worker):
         return result
 
 
-@pytest.fixture(scope="module")
-def group():
-    with WorkerGroup(OnGpu, RANKS, gpus=1, timeout=120) as group:
+@pytest.fixture(
+    scope="module",
+    params=[("cpu", 1), ("cpu", 2), with_gpus(1, ("cuda", 1)), with_gpus(2, ("cuda", 2))],
+    ids="{0[0]}-{0[1]}".format,
+)
+def group(request):
+    where, ranks = request.param
+    with WorkerGroup(
+        OnDevice, ranks, args=(where,), gpus=int(where == "cuda"), timeout=120
+    ) as group:
         yield group
 
 
@@ -73,8 +87,8 @@ def batch():
 
 def test_local_rank_names_a_gpu_that_no_other_rank_has(group):
     totals, gpus = zip(*group.gpu())
-    assert totals == (6,) * RANKS
-    assert len(set(gpus)) == RANKS
+    assert totals == (6,) * group.world_size
+    assert len(set(gpus)) == group.world_size
 
 
 def test_rows_and_metrics_come_back_from_the_device(group, batch):
@@ -89,9 +103,10 @@ def test_a_result_is_read_only_once_the_gpu_has_written_it(group, batch):
 
 
 def test_weights_pass_from_one_gpu_to_all_through_the_host(group):
-    assert group.load(group.weights.submit()) == [("cpu", 500_000)] * RANKS
+    assert group.load(group.weights.submit()) == [("cpu", 500_000)] * group.world_size
 
 
-@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
-def test_two_ranks_all_reduce_with_nccl(group, tmp_path):
-    assert group.all_reduce((tmp_path / "meeting").as_uri()) == [3, 3]
+def test_the_ranks_all_reduce(group, tmp_path):
+    assert (
+        group.all_reduce((tmp_path / "meeting").as_uri()) == {1: [1], 2: [3, 3]}[group.world_size]
+    )

@@ -18,8 +18,7 @@ from dataproto import (
 from dataproto.metrics import device
 from tests.dataproto.fake_device import on_device
 from tests.dataproto.test_metrics import recorded
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from tests.devices import on_cpu_and_gpu
 
 
 def _record_dtensors(rank, folder):
@@ -43,6 +42,7 @@ def _record_dtensors(rank, folder):
     os._exit(0)
 
 
+@pytest.mark.ray
 def test_a_dtensor_counts_as_its_full_tensor(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_record_dtensors, (tmp_path,), nprocs=2)
@@ -72,13 +72,13 @@ def test_only_a_copy_from_the_host_to_cuda_is_asynchronous():
     assert copies.non_blocking == [True, False, False, False]
 
 
-@pytest.mark.cuda
-@needs_cuda
-def test_what_a_side_stream_records_is_read_only_when_it_is_done():
-    side, interval = torch.cuda.Stream(), MetricAccumulator()
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(200_000_000)
-        values = torch.arange(1, 101, device="cuda")
+@on_cpu_and_gpu
+def test_what_a_side_stream_records_is_read_only_when_it_is_done(where):
+    module, interval = torch.get_device_module(where), MetricAccumulator()
+    with module.stream(module.Stream()):
+        if where == "cuda":
+            torch.cuda._sleep(200_000_000)
+        values = torch.arange(1, 101, device=where)
         metrics = recorded("x", values, reduce="distribution")
         metrics.add("y", values, by=["a", "b"] * 50)
     interval.add(metrics, weight=1)
@@ -86,11 +86,11 @@ def test_what_a_side_stream_records_is_read_only_when_it_is_done():
         assert (reduced["x/p90"], reduced["y/by/b"]) == (90, 51)
 
 
-@pytest.mark.cuda
-@needs_cuda
-def test_row_mask_and_a_tensordict_in_meta_info_cross_devices():
-    padded, _ = pad_dataproto_to_divisor(DataProto({"x": torch.ones(3)}).to("cuda"), 4)
-    assert padded.row_mask.is_cuda and padded.row_mask.tolist() == [True, True, True, False]
+@on_cpu_and_gpu
+def test_row_mask_and_a_tensordict_in_meta_info_cross_devices(where):
+    padded, _ = pad_dataproto_to_divisor(DataProto({"x": torch.ones(3)}).to(where), 4)
+    assert padded.row_mask.device.type == where
+    assert padded.row_mask.tolist() == [True, True, True, False]
     padded.meta_info["state"] = padded.batch
     state = pickle.loads(pickle.dumps(padded)).meta_info["state"]
     assert state.device == state["x"].device == torch.device("cpu")

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from dataproto import DataProto, DataProtoError, MetricAccumulator, Metrics, reduce_metrics
 from dataproto.metrics import buckets, device
+from dataproto.metrics.distribution import even_histogram
 from tests.dataproto import fake_device
 from tests.dataproto.fake_device import Device, on_device
+from tests.dataproto.modes import in_a_mode, modes
 from tests.dataproto.test_metrics import recorded
 
 QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -32,7 +34,9 @@ def by_numpy(values, q):
     st.lists(st.integers(0, 30), max_size=7),
     st.floats(0, 1),
     st.randoms(),
+    modes,
 )
+@in_a_mode
 def test_quantiles_match_numpy_and_are_the_same_for_any_split(values, cuts, q, random):
     whole, split, interval = distribution(np.float32(values)), Metrics(), MetricAccumulator()
     random.shuffle(values)
@@ -149,3 +153,14 @@ def test_reduced_numbers_are_plain_data(tmp_path):
     DataProto(meta_info={"last": reduced}).save_to_disk(tmp_path / "batch")
     assert DataProto.load_from_disk(tmp_path / "batch").meta_info["last"]["x/p50"] == 2
     assert json.loads(json.dumps(reduced)) == pickle.loads(pickle.dumps(reduced)) == reduced
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(3900, 4096), (1000, 4096), (-300, -100), (1, 20), (60, 70), (100, 200)]
+)
+def test_evenly_spread_lengths_are_drawn_evenly(low, high):
+    lengths = np.arange(low, high + 1).repeat(10)
+    counts, edges = even_histogram(reduce_metrics(distribution(lengths))["x/p50"].distribution)
+    assert sum(counts) == len(lengths) and len(counts) >= 3
+    assert edges[0] <= low and high <= edges[-1]
+    assert counts == pytest.approx([len(lengths) / len(counts)] * len(counts), rel=0.5)

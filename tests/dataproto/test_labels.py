@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dataproto import DataProto, DataProtoError, MetricAccumulator, Metrics, reduce_metrics
 from tests.batches import jagged
 from tests.dataproto.fake_device import Device, on_device
+from tests.dataproto.modes import in_a_mode, modes
 from tests.dataproto.test_laws import by_numpy
 from tests.dataproto.test_metrics import KINDS, recorded
 
@@ -18,7 +19,9 @@ from tests.dataproto.test_metrics import KINDS, recorded
     kind=st.sampled_from([*KINDS, "distribution"]),
     cuts=st.lists(st.integers(0, 12), max_size=3),
     nans=st.sampled_from(["none", "kept", "skipped"]),
+    mode=modes,
 )
+@in_a_mode
 def test_each_label_matches_numpy_on_its_rows_for_any_split(seed, kind, cuts, nans):
     random = np.random.default_rng(seed)
     values = random.integers(-100, 100, (12, 3)).astype(np.float32)
@@ -148,3 +151,18 @@ def test_narrow_and_wide_rows_give_each_label_its_weighted_mean(width):
     mask = torch.arange(width) < torch.tensor([[2], [3], [1]])
     metrics = recorded("x", values, mask=mask, weight=[1, 1, 4], by=list("aba"))
     assert (metrics["x/by/a"], metrics["x/by/b"]) == ([3], [5])
+
+
+@pytest.mark.parametrize("given", [list, lambda values: np.array(values, object)])
+def test_none_is_left_out(given):
+    metrics = recorded("x", given([1.0, None, 0.0, None]), by=["a", "a", "b", "c"])
+    assert reduce_metrics(metrics) == {"x": 0.5, "x/by/a": 1, "x/by/b": 0}
+    assert recorded("x", given([[1, None], [3, 9]]), mask=[[1, 1], [1, 0]]) == {"x": [2]}
+    assert recorded("x", [torch.tensor(4.0), None]) == {"x": [4]}
+
+
+def test_booleans_are_labels_of_their_own_however_the_rows_are_split():
+    labels, values = [True, 1, 0, False], [1, 2, 3, 6]
+    pieces = [recorded("x", [value], by=[label]) for value, label in zip(values, labels)]
+    expected = {"x": 3, "x/by/True": 1, "x/by/1": 2, "x/by/0": 3, "x/by/False": 6}
+    assert reduce_metrics(pieces) == reduce_metrics(recorded("x", values, by=labels)) == expected

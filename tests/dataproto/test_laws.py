@@ -20,6 +20,7 @@ from dataproto import (
 )
 from tests.batches import assert_rows, kinds_of_column, make
 from tests.dataproto.fake_device import Device, on_device
+from tests.dataproto.modes import MODES, in_a_mode, modes
 
 
 def step(draw, data, ids):
@@ -57,7 +58,8 @@ def test_any_chain_keeps_the_rows_and_counts_each_measurement_once(rows, kinds, 
     for _ in range(draws.draw(st.integers(1, 6))):
         data.metrics.add("seen", 0.5, reduce="sum")
         expected.append(0.5)
-        data, ids = step(draws.draw, data, ids)
+        with MODES[draws.draw(modes)]():
+            data, ids = step(draws.draw, data, ids)
         assert_rows(data, ids, kinds)
     assert data.metrics == {"seen": expected}
     assert data.meta_info["metrics"] == {"old": [3]}
@@ -86,7 +88,9 @@ def by_numpy(kind, values, weights):
     offset=st.sampled_from([0, 1e4]),
     nans=st.sampled_from(["none", "kept", "skipped on add", "skipped on reduce"]),
     where=st.sampled_from(["host", "device", "mixed"]),
+    mode=modes,
 )
+@in_a_mode
 def test_every_kind_matches_numpy_on_the_unsplit_data(seed, kind, cuts, offset, nans, where):
     random = np.random.default_rng(seed)
     values = (offset + random.normal(size=(12, 3))).astype(np.float32)

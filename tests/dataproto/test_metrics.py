@@ -14,6 +14,7 @@ from dataproto import DataProto, DataProtoError, MetricAccumulator, Metrics, red
 from dataproto.metrics.entries import recording_as
 from tests.batches import jagged
 from tests.dataproto import fake_device
+from tests.devices import on_cpu_and_gpu
 
 KINDS = ["mean", "sum", "min", "max", "last", "std"]
 
@@ -201,16 +202,16 @@ def test_nothing_reads_a_meta_tensor():
         reduce_metrics(metrics)
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_nothing_waits_for_a_gpu():
-    steps = record_everything_on("cuda")
+@on_cpu_and_gpu
+def test_nothing_waits_for_a_gpu(where):
+    steps = record_everything_on(where)
     next(steps)
-    torch.cuda.set_sync_debug_mode("error")
+    on_waiting = torch.cuda.set_sync_debug_mode if where == "cuda" else lambda mode: None
+    on_waiting("error")
     try:
         metrics, interval = next(steps)
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        on_waiting("default")
     assert reduce_metrics(metrics)["sum"] == interval.flush()["sum/total"] == 15
 
 

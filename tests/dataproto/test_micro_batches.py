@@ -1,4 +1,5 @@
 import copy
+import math
 import pickle
 
 import numpy as np
@@ -11,10 +12,13 @@ from dataproto import (
     DataProto,
     DataProtoError,
     collate_fn,
+    packing,
     pad_dataproto_to_divisor,
     reduce_metrics,
 )
+from dataproto.packing import ShardCosts
 from dataproto.shard import ShardInfo, attach
+from tests.dataproto.modes import in_a_mode, modes
 
 
 def batch(costs, first_id=0):
@@ -25,7 +29,10 @@ def batch(costs, first_id=0):
 def shards_of(*costs):
     """The shards of a call with `balance="n"` and `totals=["n"]`."""
     shards = [batch(each, 100 * number) for number, each in enumerate(costs)]
-    totals, arrays = {"n": sum(map(sum, costs))}, [np.array(each) for each in costs]
+    totals, arrays = (
+        {"n": sum(map(sum, costs))},
+        ShardCosts([np.array(each, np.int64) for each in costs]),
+    )
     for number, shard in enumerate(shards):
         attach(shard, ShardInfo(totals, "n", arrays, number))
     return shards
@@ -42,7 +49,9 @@ def first_fit_decreasing(costs, budget):
 @given(
     st.lists(st.lists(st.integers(0, 20), min_size=1, max_size=14), min_size=1, max_size=4),
     st.integers(20, 60),
+    modes,
 )
+@in_a_mode
 def test_any_split_and_budget_give_the_same_rows_loss_and_metrics(costs, budget):
     everything, loss, results = [n for each in costs for n in each], 0, []
     for shard in shards_of(*costs):
@@ -177,3 +186,57 @@ def test_no_rows_make_no_parts():
     empty.metrics.add("x", 1)
     parts = empty.micro_batches(8, by="n")
     assert (len(parts), empty.total("n"), parts.join([]).metrics) == (0, 0, {"x": [1]})
+
+
+@pytest.mark.parametrize("ranks", [3, 20])
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_every_rank_finds_the_count_of_the_neediest(ranks, scale):
+    random = np.random.default_rng(0)
+    for budget in np.array([50, 51, 70, 100, 200, 400, math.inf] * 3) * scale:
+        costs = [random.integers(0, 51, random.integers(20, 30)) * scale for _ in range(ranks)]
+        table, counts = ShardCosts(costs), [first_fit_decreasing(own, budget) for own in costs]
+        assert {table.most_bins(budget, own) for own in counts} == {max(counts)}
+
+
+def test_a_rank_among_many_packs_only_its_own_shard(monkeypatch):
+    pack, packed = packing.first_fit_decreasing, []
+    monkeypatch.setattr(packing, "first_fit_decreasing", lambda *a: packed.append(a) or pack(*a))
+    costs = np.random.default_rng(0).integers(1, 100, (300, 20)).tolist()
+    parts = shards_of(*costs)[7].micro_batches(150, by="n")
+    assert len(parts) == max(first_fit_decreasing(own, 150) for own in costs)
+    assert len(packed) == 1
+
+
+def test_one_long_row_does_not_pad_the_short_ones():
+    parts = batch([20] * 150 + [2000] + [20] * 150).micro_batches(4000, by="n", padded=True)
+    assert sorted(part.batch["n"].tolist() for part in parts) == [[20] * 150] * 2 + [[2000]]
+
+
+def fewest_padded(costs, budget):
+    """By trying every way to cut the sorted rows."""
+    costs, fewest = sorted(costs), [0]
+    for stop, widest in enumerate(costs, 1):
+        fewest.append(1 + min(fewest[n] for n in range(stop) if (stop - n) * widest <= budget))
+    return fewest[-1]
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 20), min_size=1, max_size=14), min_size=1, max_size=4),
+    st.integers(20, 60) | st.just(math.inf),
+)
+def test_padded_parts_fit_and_are_as_few_as_the_neediest_rank_allows(costs, budget):
+    count = max(fewest_padded(each, budget) for each in costs)
+    for shard in shards_of(*costs):
+        parts = shard.micro_batches(budget, by="n", padded=True)
+        assert len(parts) == count
+        assert all(len(part) * part.batch["n"].max() <= budget for part in parts)
+        assert sum(bool(part.row_mask.any()) for part in parts) == min(count, len(shard))
+        assert parts.join(parts).equals(shard)
+
+
+def test_a_row_that_has_grown_past_the_padded_plan_is_refused():
+    [shard] = shards_of([5, 1])
+    shard.batch["n"] = torch.tensor([6, 1])
+    assert len(shard.micro_batches(10, by="n")) == 1
+    with pytest.raises(DataProtoError, match="has changed"):
+        shard.micro_batches(10, by="n", padded=True)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from dataproto import DataProto, DataProtoError, pad_dataproto_to_divisor, reduce_metrics
 from tests.batches import assert_rows, kinds_of_column, make, rows_of
+from tests.dataproto.modes import in_a_mode, modes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -31,7 +32,8 @@ plain_data = st.recursive(
 )
 
 
-@given(st.integers(0, 5), kinds_of_column, plain_data)
+@given(st.integers(0, 5), kinds_of_column, plain_data, modes)
+@in_a_mode
 def test_plain_data_round_trips_without_pickle(tmp_path, rows, kinds, value):
     data = make(range(rows), kinds, meta_info={"v": value, "n": np.float32(2)})
     data.non_tensor_batch["any"] = [[value, np.ones(2), torch.ones(1)]] * rows

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.devices import with_gpus
 from tests.trainers.runs import SMALL, log_of, train
 
 GPUS = torch.cuda.device_count()
@@ -25,11 +26,11 @@ def test_a_torch_that_sees_no_gpu_is_refused(tmp_path, capsys):
     assert "sees no GPU" in capsys.readouterr().err
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(GPUS < 1, reason="needs a GPU")
-def test_two_steps_on_a_gpu_are_as_on_the_cpu(tmp_path):
+@pytest.mark.ray
+@pytest.mark.parametrize("gpus", [0, with_gpus(1, 0.3)])
+def test_two_steps_on_ray_are_as_on_the_local_cpu(tmp_path, gpus):
     assert train(tmp_path / "cpu", steps=2, **SMALL) == 0
-    assert train(tmp_path / "gpu", "--backend=ray", steps=2, workers=1, gpus=0.3, **SMALL) == 0
+    assert train(tmp_path / "gpu", "--backend=ray", steps=2, workers=1, gpus=gpus, **SMALL) == 0
     cpu, gpu = log_of(tmp_path / "cpu"), log_of(tmp_path / "gpu")
     assert [row["step"] for row in gpu] == [1, 2]
     for key in ("reward/mean", "actor/grad_norm", "critic/loss"):
