@@ -48,18 +48,25 @@ def make_batch(rows):
     )
 
 
+def join_mesh(worker, meeting_place, use_gpus):
+    """This worker's device, and a mesh of all the ranks of its group."""
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    backend = "nccl" if use_gpus else "gloo"
+    dist.init_process_group(backend, meeting_place, rank=worker.rank, world_size=worker.world_size)
+    return device, init_device_mesh(device.type, (worker.world_size,))
+
+
 class Learner(Worker):
     def __init__(self, meeting_place, use_gpus):
-        self.device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
-        if use_gpus:
-            torch.cuda.set_device(self.device)
-        backend = "nccl" if use_gpus else "gloo"
-        dist.init_process_group(backend, meeting_place, rank=self.rank, world_size=self.world_size)
-        mesh = init_device_mesh(self.device.type, (self.world_size,))
+        self.device, mesh = join_mesh(self, meeting_place, use_gpus)
         self.register_mesh("actor", dp_rank=mesh.get_local_rank(), is_collect=True)
         self.model = make_model().to(self.device)
         for module in (*self.model, self.model):
             fully_shard(module, mesh=mesh)
+            # FSDP then divides by itself. In torch 2.8, gloo sums when it is asked for a mean.
+            module.set_force_sum_reduction_for_comms(True)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1.0)
 
     @register(Dispatch.mesh("actor"), balance="attention_mask", totals=["response_mask"], pad=True)

@@ -59,10 +59,14 @@ def check_fsdp_against_one_process(workers, use_gpus):
             torch.testing.assert_close(joined, wanted, rtol=1e-4, atol=1e-6)
             assert found == pytest.approx({"loss": loss.item()}, rel=1e-4)
             fsdps = {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}
-            assert group.collectives() == [fsdps] * workers
+            # One rank needs no collective, and recent versions of FSDP2 skip them.
+            assert all(
+                each == fsdps if workers > 1 else each <= fsdps for each in group.collectives()
+            )
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.ray
+@pytest.mark.parametrize("workers", [1, 2, 3])
 def test_fsdp_on_ray_has_the_gradients_of_one_process(workers):
     check_fsdp_against_one_process(workers, use_gpus=False)
 
@@ -71,3 +75,23 @@ def test_fsdp_on_ray_has_the_gradients_of_one_process(workers):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_fsdp_on_gpus_has_the_gradients_of_one_process():
     check_fsdp_against_one_process(min(torch.cuda.device_count(), 2), use_gpus=True)
+
+
+@pytest.mark.ray
+def test_generators_of_another_size_follow_the_learner_through_a_resume(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = runpy.run_path(str(EXAMPLES / "sharded_weights.py"))
+    found = example["main"](learners=3, generators=2, resumed_learners=1)
+
+    model, wanted = example["make_model"](), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    for _ in found:
+        batch = example["make_batch"](13).batch
+        mask = batch["response_mask"]
+        optimizer.zero_grad()
+        logits = model(batch["input_ids"])[mask]
+        torch.nn.functional.cross_entropy(logits, batch["labels"][mask]).backward()
+        optimizer.step()
+        wanted.append(model(example["TOKENS"]).detach())
+    assert len(found) == 6
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
