@@ -7,7 +7,7 @@ import io
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -62,15 +62,22 @@ class Host:
         start, inbox = time.time(), None
         try:
             inbox = Inbox(message, self._last_gathered)
-            result = self._begin(envelope, inbox)
-            if inspect.isawaitable(result):
-                self._loop = self._loop or LoopThread()
-                result = self._loop.run(self._await(envelope.number, result, inbox))
-            return self._answer(envelope, inbox, result, start)
+            return self._answer(envelope, inbox, self._run(envelope, inbox), start)
         except (Exception, asyncio.CancelledError) as error:
             return self._failure(envelope, inbox, error, start)
         finally:
             self._cancelled.discard(envelope.number)
+
+    def serve_weights(self, envelope: Envelope, message: Sequence[Packed]) -> Iterator[Packed]:
+        """The chunks and then the reply. Each must be stored before the next is asked for."""
+        start, inbox = time.time(), None
+        try:
+            inbox = Inbox(message, self._last_gathered)
+            yield from inbox.chunks(self._run(envelope, inbox))
+            _, reply = self._answer(envelope, inbox, None, start)
+        except (Exception, asyncio.CancelledError) as error:
+            _, reply = self._failure(envelope, inbox, error, start)
+        yield reply
 
     async def serve_async(self, envelope: Envelope, message: Sequence[Packed]) -> Served:
         start, inbox = time.time(), None
@@ -114,6 +121,13 @@ class Host:
         for worker in self.workers.values() if seconds else ():
             flush([*vars(worker).values()])
         self.workers.clear()
+
+    def _run(self, envelope: Envelope, inbox: Inbox) -> Any:
+        result = self._begin(envelope, inbox)
+        if not inspect.isawaitable(result):
+            return result
+        self._loop = self._loop or LoopThread()
+        return self._loop.run(self._await(envelope.number, result, inbox))
 
     def _begin(self, envelope: Envelope, inbox: Inbox) -> Any:
         self._thread = threading.get_ident()
@@ -197,7 +211,7 @@ async def _within_timeout(result: Awaitable[Any], inbox: Inbox) -> Any:
 def _timing(inbox: Inbox, start: float, body: Packed) -> Timing | None:
     if not inbox.request.invocation.is_traced:
         return None
-    return Timing(start, time.time(), inbox.rows, inbox.bytes, size_of(body))
+    return Timing(start, time.time(), inbox.rows, inbox.bytes, size_of(body) + inbox.chunk_bytes)
 
 
 def _is_in_process_group() -> bool:

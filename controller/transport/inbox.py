@@ -1,8 +1,8 @@
 """A worker's end of a call: a message into arguments, and the method's result into a reply."""
 
+import functools
 import pickle
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from controller.transport.messages import (
 )
 from controller.transport.packet import (
     Packed,
+    Packet,
     borrowed,
+    detached,
     noting_shards,
     pack,
     pickling,
@@ -50,6 +52,7 @@ class Inbox:
     def __init__(self, message: Sequence[Packed], last: LastGathered) -> None:
         self.request: Request = unpack(message[0], borrow=True)
         self.rows = self.bytes = 0  # of what has been read
+        self.chunk_bytes = 0  # of the weights that have been written
         self._task, self._places = pickle.loads(message[1])  # type: ignore[arg-type]
         self._objects, self._last = message[2:], last
         self._borrowed: list[tuple[str, Tensor, int]] = []
@@ -70,6 +73,12 @@ class Inbox:
             self._last.keep_only([])
         return list(dict.fromkeys(changed))
 
+    def chunks(self, result: Any) -> Iterator[Packed]:
+        """Weights, for a backend that stores each chunk as it comes. `answer(None)` follows."""
+        for chunk in self._writer.chunks(result):
+            self.chunk_bytes += size_of(chunk)
+            yield chunk
+
     def answer(self, result: Any) -> tuple[Header, Packed]:
         """What the driver is told of the result, and its body."""
         if written := self.written():
@@ -78,9 +87,8 @@ class Inbox:
                 "place. Clone what it changes, or drop copy=False."
             )
         if self.request.invocation.returns_weights:
-            writer = Writer(has_peers=self.request.tasks > 1)
-            [body] = [*writer.chunks(result, sys.maxsize)] or [b""]
-            return writer.manifest(), body
+            body: Packed = Packet(b"", [], [*map(detached, self.chunks(result))])
+            return self._writer.manifest(), body
         if self.request.info is not None:
             result = transit.as_result(result)
         with pickling("The result"), noting_shards() as shards:
@@ -92,6 +100,10 @@ class Inbox:
             keys = () if isinstance(body, bytes) else self.request.summed_keys
             sent, sums = self._fields.send(fields), sums_of(schema, columns, keys)
         return BatchHeader(schema, length, sent, row_mask, sizes, sums, bool(shards)), body
+
+    @functools.cached_property
+    def _writer(self) -> Writer:
+        return Writer(has_peers=self.request.tasks > 1)
 
     def _read(self, at: ArgumentAt) -> Any:
         if isinstance(at, BatchAt):

@@ -21,6 +21,13 @@ from dataproto.transit import Column, Key, Schema, ShardInfo
 Place = int | str  # of an argument: its position or its keyword
 
 
+class WeightsMessage(list[Any]):
+    """A message whose answer has any number of chunks, each an object of its own.
+
+    Its body is a `Packet` with no data, whose `handles` are those of the chunks.
+    """
+
+
 class Invocation(NamedTuple):
     """What a worker is to run, and how."""
 

@@ -19,6 +19,7 @@ from controller.transport.messages import (
     Place,
     Reply,
     Request,
+    WeightsMessage,
 )
 from controller.transport.packet import pack
 from controller.transport.reads import ReadPlanner
@@ -52,7 +53,8 @@ class Outbox:
             invocation, writer.batches, self._fields.shared, info, sums.wanted(), len(tasks)
         )
         shared = self._store.put(pack(request))
-        return [[shared, *each] for each in own]
+        kind = WeightsMessage if invocation.returns_weights else list
+        return [kind([shared, *each]) for each in own]
 
     def result(self, reply: Reply, body: StoredObject) -> StoredBatch | StoredValue:
         header = reply.result

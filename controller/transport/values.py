@@ -73,7 +73,7 @@ class StoredShards(StoredValue):
     manifest: Manifest
 
     def chunks(self) -> list[Handle]:
-        return [self.stored.handle]
+        return self.stored.handle.handles
 
     def fetch(self) -> Any:
         raise DataProtoError(

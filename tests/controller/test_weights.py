@@ -1,7 +1,10 @@
 """`Dispatch.WEIGHTS` and `Weights`, with plain tensors. `test_sharded_weights.py` has DTensors."""
 
 import asyncio
+import os
 import random
+import signal
+import time
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from controller import (
     ResultError,
     Weights,
     Worker,
+    WorkerDiedError,
     WorkerError,
     WorkerGroup,
     register,
@@ -34,6 +38,9 @@ class Model(Worker):
 
 
 class Engine(Model):
+    def __init__(self):
+        self.state = {}
+
     @register(Dispatch.WEIGHTS)
     async def async_weights(self, make):
         await asyncio.sleep(0)
@@ -45,6 +52,18 @@ class Engine(Model):
         weights.load_into(self.state)
         self.first = weights[next(iter(weights))]
         self.in_thread = await asyncio.to_thread(lambda: dict(weights.items()))
+
+    @register(Dispatch.ONE_TO_ALL, replay=True)
+    def load_and_die_once(self, weights, mark):
+        for name, tensor in weights.items():
+            self.state[name] = tensor
+            if not mark.exists():
+                mark.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    @register(Dispatch.queue(retries=1))
+    def generate(self, data):
+        return DataProto({"y": torch.stack([self.state[name].min() for name in "01"])[None]})
 
     @register(Dispatch.ONE_TO_ALL)
     def loaded(self):
@@ -258,3 +277,58 @@ def test_replay_keeps_weights_whose_workers_and_future_are_gone(engine, backend)
         engine.load(learner.weights.submit(lambda worker: {"w": torch.arange(9e6)}))
     engine.restart()
     assert engine.loaded()[0][0]["w"].equal(torch.arange(9e6))
+
+
+def test_a_worker_that_is_killed_during_a_sync_gets_all_the_newest_weights(
+    group, engine, on_ray, tmp_path
+):
+    def layers(version):
+        return lambda worker: {f"{worker.rank}": torch.full([9_000_000], version + worker.rank / 2)}
+
+    (tmp_path / "spared").touch()
+    for version, mark in [(1, "spared"), (2, "killed")]:
+        engine.load_and_die_once.submit(group.weights.submit(layers(version)), tmp_path / mark)
+    assert engine.generate(DataProto({"x": torch.zeros(1)})).batch["y"].tolist() == [[2, 2.5]]
+    assert (tmp_path / "killed").exists()
+
+
+def test_a_rank_that_dies_between_two_chunks_fails_the_call(backend, on_ray):
+    def layers(worker):
+        yield from ((f"{n}", torch.zeros(5_000_000)) for n in range(3))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with WorkerGroup(Model, 1) as learner, pytest.raises(WorkerDiedError, match="rank 0"):
+        learner.weights(layers)
+
+
+def test_a_model_is_stored_and_read_in_chunks_of_bounded_size(group):
+    def wide(worker):
+        return {"w": torch.arange(20_000_000, dtype=torch.int32).view(1, 2, -1)}
+
+    weights = group.weights(lambda worker: wide(worker) if worker.rank else None)
+    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= 32 << 20
+    assert weights["w"].equal(wide(None)["w"])
+    assert weights.get_slice("w")[0, :, ::4_500_000].tolist() == [
+        [0, 4_500_000, 9_000_000],
+        [10_000_000, 14_500_000, 19_000_000],
+    ]
+
+
+def test_a_hundred_syncs_leave_the_store_as_full_as_two(group, engine, on_ray):
+    from controller.backends.ray.private import object_store_bytes
+
+    def sync(times):
+        for _ in range(times):
+            engine.load(group.weights.submit(lambda w: {f"{w.rank}": torch.ones(250_000)}))
+
+    def settles_below(limit):
+        deadline = time.monotonic() + 10  # Ray frees objects once a second.
+        while object_store_bytes() >= limit and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return object_store_bytes() < limit
+
+    sync(2)
+    time.sleep(1.5)
+    after_two = object_store_bytes()
+    sync(98)
+    assert settles_below(after_two + 500_000)

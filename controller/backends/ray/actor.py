@@ -54,6 +54,10 @@ def _shell() -> dict[str, Any]:
     def dataproto_serve(self: Any, *arguments: Any) -> Any:
         return self._process.serve(*arguments)
 
+    def dataproto_serve_weights(self: Any, *arguments: Any) -> Any:
+        # What a task yields belongs to its caller. What a worker `put`s would die with the worker.
+        yield from self._process.serve_weights(*arguments)
+
     def dataproto_manage(self: Any, method: str, *args: Any) -> Any:
         return getattr(self._process, method)(*args)
 
@@ -67,17 +71,27 @@ def _shell() -> dict[str, Any]:
         self._process.exit()
 
     methods = __init__, dataproto_serve, dataproto_manage, dataproto_apply, dataproto_ping
-    return {method.__name__: method for method in (*methods, dataproto_exit)}
+    return {
+        method.__name__: method for method in (*methods, dataproto_serve_weights, dataproto_exit)
+    }
 
 
 def _async_shell() -> dict[str, Any]:
     async def dataproto_serve(self: Any, *arguments: Any) -> Any:
         return await self._process.serve_async(*arguments)
 
+    async def dataproto_serve_weights(self: Any, *arguments: Any) -> Any:
+        # Other methods run between two yields, so all the chunks are copied before the first.
+        body, reply = await self._process.serve_async(*arguments)
+        while body and body.handles:
+            yield body.handles.pop(0)
+        yield reply
+
     async def dataproto_exit(self: Any) -> None:
         await self._process.exit_async()
 
-    return {method.__name__: method for method in (dataproto_serve, dataproto_exit)}
+    methods = dataproto_serve, dataproto_serve_weights, dataproto_exit
+    return {method.__name__: method for method in methods}
 
 
 def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:

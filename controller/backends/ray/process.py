@@ -7,7 +7,7 @@ import marshal
 import pickle
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from controller.backends.ray.monitor import Monitor
 from controller.backends.ray.node import Identity
 from controller.backends.ray.private import label_printed_lines
 from controller.transport.messages import Envelope
+from controller.transport.packet import Packed
 from controller.transport.store import Handle
 from dataproto.transit import record_as
 
@@ -79,6 +80,11 @@ class Process:
         position, envelope, inline = marshal.loads(first)
         self._monitor.note_begun(position + 1)
         return self.host.serve(Envelope(*envelope), _filled_in(inline, fetched))
+
+    def serve_weights(self, first: bytes, *fetched: Any) -> Iterator[Packed]:
+        position, envelope, inline = marshal.loads(first)
+        self._monitor.note_begun(position + 1)
+        return self.host.serve_weights(Envelope(*envelope), _filled_in(inline, fetched))
 
     async def serve_async(self, first: bytes, refs: Sequence[Any] = ()) -> Served:
         """Calls may overlap, but start in order."""

@@ -22,7 +22,8 @@ from controller.backends.ray.process import bundled
 from controller.backends.ray.reservation import is_reachable
 from controller.backends.ray.store import STORE_FULL, RayStore
 from controller.errors import WorkerError
-from controller.transport.messages import Cause, Envelope, Failure
+from controller.transport.messages import Cause, Envelope, Failure, WeightsMessage
+from controller.transport.packet import Packet
 from controller.transport.store import Handle
 
 cloudpickle.register_pickle_by_value(node)
@@ -67,15 +68,28 @@ class RemoteProcess:
         return self._ended.done()
 
     def send(self, envelope: Envelope, message: Sequence[Handle], on_reply: OnReply) -> None:
-        body, reply = self._serve(*bundled(self._sent, envelope, message, self._is_async))
+        is_weights = isinstance(message, WeightsMessage)
+        serve = self.actor.dataproto_serve_weights.remote if is_weights else self._serve
+        answer = serve(*bundled(self._sent, envelope, message, self._is_async))
         self._unanswered[envelope.number] = self._sent, on_reply
         self._sent += 1
-        reply.future().add_done_callback(functools.partial(self._receive, envelope.number, body))
+        if is_weights:  # Reading a stream may wait, which Ray's thread for callbacks must not.
+            read = functools.partial(self._read_chunks, envelope.number, answer)
+            answer.completed().future().add_done_callback(lambda _: _in_background(read))
+        else:
+            self._expect(envelope.number, *answer)
 
     def cancel(self, number: int) -> None:
         if self._is_async and (waiting := self._unanswered.get(number)):
             self._cancelled.add(number)
             self.actor.dataproto_manage.remote("cancel", waiting[0], number)
+
+    def _read_chunks(self, number: int, stream: Iterable[Handle]) -> None:
+        *chunks, reply = stream  # If the task failed, its last object holds the error.
+        self._expect(number, Packet(b"", [], chunks), reply)
+
+    def _expect(self, number: int, body: Handle, reply: Handle) -> None:
+        reply.future().add_done_callback(functools.partial(self._receive, number, body))
 
     def _receive(self, number: int, body: Handle, future: Future[Any]) -> None:
         """On Ray's one thread for callbacks, which must not wait."""

@@ -66,7 +66,7 @@ class Writer:
         self._by_address: dict[int, tuple[str, Tensor, Layout]] = {}
         self._ties: dict[str, list[str]] = {}
 
-    def chunks(self, result: Any, most_bytes: int = CHUNK_BYTES) -> Iterator[Packed]:
+    def chunks(self, result: Any) -> Iterator[Packed]:
         """Each may share memory with the tensors, so store it before asking for the next."""
         # An iterator may write its next tensor over its last, or give it the same address.
         layouts, is_stable = Layouts(), isinstance(result, dict)
@@ -83,12 +83,12 @@ class Writer:
             elif is_stable and self._is_tied(name, local, layout):
                 pass
             elif size < _SMALL_BYTES:
-                if self._waiting_bytes + size > most_bytes:
+                if self._waiting_bytes + size > CHUNK_BYTES:
                     yield self._chunk()
                 self._add((id(layout), local.dtype, local.device), name, local, layout, is_stable)
             else:
-                for slab, box in slabs(local.detach(), layout.box, most_bytes):
-                    if self._waiting_bytes + slab.nbytes > most_bytes:
+                for slab, box in slabs(local.detach(), layout.box, CHUNK_BYTES):
+                    if self._waiting_bytes + slab.nbytes > CHUNK_BYTES:
                         yield self._chunk()
                     self._add((name, box), name, slab, layout._replace(box=box), is_stable)
         if self._waiting:
