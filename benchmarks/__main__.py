@@ -12,9 +12,13 @@ ROOT = Path(__file__).parents[1]
 PARTS = (
     "step",
     "weights",
+    "sharded_weights",
     "hosts",
+    "balance",
     "queue",
     "stream",
+    "episodes",
+    "driver",
     "tracing",
     "startup",
     "calls",

@@ -70,7 +70,10 @@ class Call(Watchable):
     def end(self, fault: Fault | None) -> None:
         phase, plan, unplanned = self.phase, None, None
         if isinstance(phase, Plan):
-            fault, plan = fault or _spoiled(phase), phase._replace(inputs=(), context=None)
+            fault = fault or _spoiled(phase)
+            for batch in phase.batches if fault is None else ():
+                batch.mark_read()
+            plan = phase._replace(batches=(), inputs=(), context=None)
         elif isinstance(phase, Submitted) and self.spec.replay:
             unplanned = phase._replace(group=None, context=contextvars.Context())
         self.phase, self._group = Outcome(plan, self.finished, fault, unplanned), None

@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     messages: Sequence[Message]  # by task
     outbox: Outbox  # which also reads the replies
     has_batch: bool
+    batches: Sequence[StoredBatch]  # among its arguments, until the call has ended
     inputs: Sequence[Lendable]  # the stored data that it reads
     borrowed: Sequence[weakref.ref[Lendable]]  # those that it reads in place, with `copy=False`
     context: Context | None  # the caller's, until the call has ended
@@ -83,7 +84,9 @@ def plan(submitted: Submitted, scheduler: Scheduler, ask: Ask) -> Plan:
     borrowed = () if options.copy else [weakref.ref(each) for each in blocks or values]
     split = dataclasses.replace(split, tasks=())
     inputs = [*blocks, *values]
-    return Plan(spec, split, messages, outbox, bool(batches), inputs, borrowed, submitted.context)
+    return Plan(
+        spec, split, messages, outbox, bool(batches), batches, inputs, borrowed, submitted.context
+    )
 
 
 class Planner:

@@ -137,13 +137,7 @@ def copies_of_x(future):
     return sum(("x",) in each.columns for each in future._result().locations)
 
 
-@pytest.mark.parametrize(
-    "reader",
-    [
-        "the driver",
-        pytest.param("a call", marks=pytest.mark.xfail(strict=True, reason="no mark_read yet")),
-    ],
-)
+@pytest.mark.parametrize("reader", ["the driver", "a call"])
 def test_a_union_keeps_one_of_the_copies_that_have_been_compared(two, reader):
     future = two.rows.submit(echo, tensors(x=[1, 2, 3]))
     for step in range(20):

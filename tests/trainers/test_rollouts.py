@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from controller import WorkerDiedError
+from controller import Weights, WorkerDiedError
 from dataproto import DataProto
 from tests.trainers.runs import SMALL, log_of, train, without_times
 from tests.trainers.test_train import FIXTURES
@@ -156,10 +156,10 @@ def test_no_checkpoint_is_written_while_a_rollout_has_failed(tmp_path, capsys):
 
 
 def test_weights_that_the_generator_fails_to_load_stop_the_run(tmp_path, monkeypatch, capsys):
-    def refuse(model, weights):
+    def refuse(weights, state_dict):
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(torch.nn.Module, "load_state_dict", refuse)
+    monkeypatch.setattr(Weights, "load_into", refuse)
     assert train(tmp_path / "run", steps=1, ahead=1, **SMALL) == 1
     assert "load_weights failed" in capsys.readouterr().err
     assert not (tmp_path / "run/checkpoints").exists()

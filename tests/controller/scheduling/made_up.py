@@ -13,4 +13,4 @@ def spec_of(method, order, queue=None, replay=False, priority=0, role="", **rest
 
 def plan_of(spec, replicas, pieces=(), has_batch=False):
     messages = range(len(pieces or replicas))
-    return Plan(spec, Split((), replicas, pieces), messages, None, has_batch, (), (), None)
+    return Plan(spec, Split((), replicas, pieces), messages, None, has_batch, (), (), (), None)
