@@ -3,6 +3,7 @@
 The names here are the public interface; the modules behind them are private.
 """
 
+from controller.diagnosis.gathering import status
 from controller.dispatch.mode import Execute
 from controller.errors import (
     ResourceError,
@@ -55,6 +56,7 @@ __all__ = [
     "register",
     "register_dispatch_mode",
     "session",
+    "status",
     "trace",
     "typed",
     "wait",

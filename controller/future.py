@@ -131,7 +131,7 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
                     waiting.refuse_to_block("as_completed()")
                     context.refuse_deadlock([[call]])
                     check_backends([call])
-                    waiting.wait_for([[news]], 1, None)
+                    waiting.wait_for([[news]], 1, None, about=waiting.Wait(lambda: [call]))
             finally:
                 call.unwatch(news.set)
         if call.has_failed:

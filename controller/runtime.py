@@ -15,6 +15,7 @@ from controller.backends.protocol import Backend, Placement
 from controller.call.pending import Call
 from controller.call.spec import CallSpec
 from controller.call.submit import again, result_of, submit
+from controller.diagnosis import watchdog
 from controller.dispatch.lists import OneToAll
 from controller.dispatch.mode import Options
 from controller.scheduling.schedule import GroupSpec
@@ -114,14 +115,16 @@ class Runtime:
 
     def _start(self) -> None:
         backend = self._new_backend()
-        self.scheduler = Scheduler(self._group, backend)
+        watchdog.start()
+        self.scheduler = scheduler = Scheduler(self._group, backend)
         # A group that is dropped without close() must not keep its reservation.
         self._finalizer = weakref.finalize(self, self.scheduler.stop, "was dropped", CLOSE_TIMEOUT)
         self._finalizer.atexit = False
         sums.wanted_by[self] = self._summed_keys
         try:
             classes = {name: role.cls for name, role in self.roles.items()}
-            backend.start(classes, self._group.start_timeout)
+            with waiting.Wait(lambda: [scheduler], f"{self._group.name} to start"):
+                backend.start(classes, self._group.start_timeout)
             self._build()
         except BaseException:
             self._stop("failed to start", 0)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import math
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
+from controller import tracing
 from dataproto import DataProtoError
 
 Watcher = Callable[[Any], None]  # It is given what it watches.
@@ -71,6 +73,42 @@ class Signal(Watchable):
         self._finish(has_failed=False)
 
 
+class Wait:
+    """A wait that the watchdog and a trace can see, for the length of a `with` block.
+
+    `awaited()` gives the calls, units or schedulers that it is for, and any thread may ask.
+    """
+
+    __slots__ = ("__weakref__", "_name", "awaited", "thread")
+
+    def __init__(
+        self, awaited: Callable[[], Iterable[Any]], name: str = "", blocks: bool = True
+    ) -> None:
+        self.awaited, self._name = awaited, name
+        self.thread = threading.get_ident() if blocks else None
+
+    @property
+    def name(self) -> str:
+        """What it is for. By default, that is the methods of its calls."""
+        if self._name:
+            return self._name
+        calls = (each for each in self.awaited() if hasattr(each, "spec"))
+        return ", ".join(dict.fromkeys(call.spec.method for call in calls))
+
+    def __enter__(self) -> None:
+        waits[self] = None
+        if tracing.is_on():
+            tracing.begin(self, tracing.DRIVER, tracing.WAITS, f"wait for {self.name}")
+
+    def __exit__(self, *exception: object) -> None:
+        waits.pop(self, None)
+        if tracing.is_on():
+            tracing.end(self)
+
+
+waits: dict[Wait, None] = {}  # Any thread may copy this.
+
+
 def are_done(calls: Collection[Watchable]) -> bool:
     """Whether all have ended, or one has failed."""
     return all(call.is_done for call in calls) or any(call.has_failed for call in calls)
@@ -102,10 +140,12 @@ def wait_for(
     timeout: float | None,
     workers: NeedsAThread | None = None,
     lends_thread: bool = True,
+    about: Wait | None = None,
 ) -> None:
     """Return when `count` of the collections are done, or after `timeout` seconds.
 
     Meanwhile this thread is lent to `workers`, and with `lends_thread` to any that are unattended.
+    `about` says what the wait is for, if that is not the calls in `each`.
     """
     news: queue.SimpleQueue[None] = queue.SimpleQueue()
     finished: list[None] = []
@@ -119,12 +159,13 @@ def wait_for(
     stops = [when_done(calls, one_more) for calls in each]
     try:
         _waiters.add(news)
-        while len(finished) < count and (left := deadline - time.monotonic()) > 0:
-            has_served = workers is not None and workers.serve_next(wait=True)
-            for other in unattended.copy() if lends_thread else ():
-                has_served |= other.serve_next(wait=False)
-            if not has_served:
-                news.get(timeout=as_timeout(left))
+        with about or Wait(lambda: itertools.chain.from_iterable(each)):
+            while len(finished) < count and (left := deadline - time.monotonic()) > 0:
+                has_served = workers is not None and workers.serve_next(wait=True)
+                for other in unattended.copy() if lends_thread else ():
+                    has_served |= other.serve_next(wait=False)
+                if not has_served:
+                    news.get(timeout=as_timeout(left))
     except queue.Empty:
         pass
     finally:
@@ -144,7 +185,11 @@ async def done(calls: Collection[Watchable]) -> None:
 
     stop = when_done(calls, wake)
     try:
-        await woken
+        # What an episode awaits is part of its stream's wait.
+        with (
+            contextlib.nullcontext() if is_on_episode_loop() else Wait(lambda: calls, blocks=False)
+        ):
+            await woken
     finally:
         stop()
 

@@ -14,12 +14,17 @@ def middle_step(trace: dict[str, Any], epochs: int) -> tuple[dict[str, list[Span
     events = trace["traceEvents"]
     roles = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     calls: dict[tuple[str, int], list[Span]] = {}
-    for event in sorted((e for e in events if e["ph"] == "X"), key=lambda e: e["ts"]):
+    updates = []
+    of_ranks = (e for e in events if e["ph"] == "X" and "rank" in e["args"])  # not the driver's
+    for event in sorted(of_ranks, key=lambda e: e["ts"]):
         span = Span(event["name"], event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6)
-        calls.setdefault((roles[event["pid"]], event["args"]["rank"]), []).append(span)
-    updates = [span.end for span in calls["Actor", 0] if span.method == "update"]
+        worker = roles[event["pid"]], event["args"]["rank"]
+        calls.setdefault(worker, []).append(span)
+        if (worker, span.method) == (("Actor", 0), "update") and "unfinished" not in event["args"]:
+            updates.append(span.end)
     ends = updates[epochs - 1 :: epochs]
-    start, end = [0.0, *ends][len(ends) // 2], ends[len(ends) // 2]
+    first = min(spans[0].start for spans in calls.values())
+    start, end = [first, *ends][len(ends) // 2], ends[len(ends) // 2]
     return {
         f"{role} {rank}": [
             Span(span.method, max(span.start, start) - start, min(span.end, end) - start)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from controller import tracing, waiting
+from controller import folding, tracing, waiting
 from controller.backends.protocol import Backend
 from controller.errors import WorkerError
 from controller.scheduling.effects import Address
@@ -18,7 +18,7 @@ from controller.scheduling.faults import Fault
 from controller.scheduling.records import Piece
 from controller.scheduling.schedule import GroupSpec, Schedule
 from controller.scheduling.threads import FALLBACKS, PLANNERS
-from controller.transport.messages import Envelope, Failure, Reply
+from controller.transport.messages import Cause, Envelope, Failure, Reply, Timing
 from controller.transport.outbox import Message
 from controller.transport.packet import Packed, unpack
 from controller.transport.store import Handle, StoredObject
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _STACK_SECONDS = 2.0  # No piece is given out meanwhile.
+_STACK_LINES = 120  # in an error
 
 
 class Answer(NamedTuple):
@@ -43,9 +44,10 @@ class Scheduler:
         self.group, self.backend = group, backend
         self.schedule = Schedule(group, self)
         self.ordinary_calls: dict[Call, None] = {}  # unfinished; any thread may copy this
+        self.last_answers = [0.0] * group.size  # when each rank gave its last
         self._track = tracing.Track(group.name, group.size)
         self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._has_ended = False
+        self.has_ended = False
         self._after_the_end = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="dataproto-scheduler", daemon=True)
         running[self] = None
@@ -56,7 +58,7 @@ class Scheduler:
     def post(self, event: Callable[..., object], *args: Any) -> None:
         """Have the scheduler's thread call `event`."""
         self._events.put((event, *args))
-        if self._has_ended:
+        if self.has_ended:
             self._drain()
 
     def ask(self, question: Callable[..., T], *args: Any) -> T | None:
@@ -91,7 +93,8 @@ class Scheduler:
 
     def join(self) -> None:
         if not waiting.is_scheduling():
-            self._thread.join()
+            with waiting.Wait(lambda: [self], f"{self.group.name} to close"):
+                self._thread.join()
 
     # The schedule's `Effects`
 
@@ -101,6 +104,9 @@ class Scheduler:
 
     def send(self, call: Call, message: Message, address: Address, envelope: Envelope) -> None:
         on_reply = functools.partial(self._on_reply, call, address)
+        if tracing.is_on():
+            key, spec = (self, address), call.spec
+            tracing.begin(key, self._track, address.rank, spec.method, may_overlap=spec.is_async)
         self.backend.send(address.rank, envelope, message, on_reply)
 
     def abort(self, address: Address) -> None:
@@ -117,8 +123,8 @@ class Scheduler:
         return self.backend.dead_ranks()
 
     def stacks(self, ranks: Sequence[int]) -> str:
-        found = self.backend.stacks(ranks, _STACK_SECONDS)
-        return "\n".join(f"rank {rank}:\n{text}" for rank, text in found.items())
+        folds = folding.fold(self.backend.stacks(ranks, _STACK_SECONDS))
+        return folding.as_text(folds, _STACK_LINES)
 
     # Its own thread
 
@@ -126,7 +132,7 @@ class Scheduler:
         waiting.scheduling_threads[threading.get_ident()] = self
         while self.schedule.stopped_because is None:
             self._step()
-        self._has_ended = True
+        self.has_ended = True
         self._drain()
         del running[self]
         for thread, owner in waiting.scheduling_threads.copy().items():
@@ -179,11 +185,21 @@ class Scheduler:
         rank, method, backend = address.rank, call.spec.method, self.backend
         if failure is not None and failure.wrote_to_store:
             call.spoil_inputs()
-        if reply.timing is not None:
-            tracing.record(self._track, rank, method, reply.timing, failed=failure is not None)
+        self.last_answers[rank] = self.schedule.now
+        if tracing.is_on():
+            self._trace(address, method, reply.timing, failure)
         body = reply.small_body or body
         stored = StoredObject(backend.store, body, backend.nodes[rank], method, rank)
         self.schedule.answered(address, Answer(reply, stored), failure, reply.in_process_group)
+
+    def _trace(
+        self, address: Address, method: str, timing: Timing | None, failure: Failure | None
+    ) -> None:
+        if timing is not None:
+            tracing.record(self._track, address.rank, method, timing, failed=failure is not None)
+        elif failure is not None and failure.cause is Cause.DIED and failure.had_begun:
+            tracing.end((self, address), failed=True, unfinished=True)
+        tracing.forget((self, address))
 
     def _stop(self, reason: str, seconds: float, is_restart: bool) -> None:
         schedule = self.schedule
@@ -195,7 +211,7 @@ class Scheduler:
     # Other threads
 
     def _on_reply(self, *reply: Any) -> None:
-        if self.group.has_processes and not self._has_ended:  # Ray has one thread for these.
+        if self.group.has_processes and not self.has_ended:  # Ray has one thread for these.
             waiting.scheduling_threads.setdefault(threading.get_ident(), self)
         self.post(self._receive, *reply)
 

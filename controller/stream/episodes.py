@@ -11,9 +11,11 @@ import threading
 from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
-from controller import waiting
+from controller import tracing, waiting
+from controller.backends.stacks import Stack, of_tasks
 from controller.call import context
 from controller.call.pending import Call
+from controller.call.spec import SessionSpec
 from controller.future import DataProtoFuture
 from controller.scheduling import order
 from controller.sessions import Session
@@ -48,6 +50,12 @@ class Episode(waiting.Watchable):
 
     def calls(self) -> Sequence[Call]:
         return [call for call in self._calls.copy() if not call.is_done]
+
+    def sessions(self) -> Sequence[SessionSpec]:
+        return [each._spec for each in self._sessions.copy() if each._spec is not None]
+
+    def stacks(self) -> list[Stack]:
+        return of_tasks([task] if (task := self._task) else [])
 
     def future(self) -> DataProtoFuture[DataProto]:
         if self._error is not None:
@@ -92,6 +100,7 @@ class Episode(waiting.Watchable):
     async def _run(self) -> None:
         context.episode.set(self)
         context.holds.set(())
+        tracing.begin(self, tracing.DRIVER, tracing.EPISODES, f"unit {self.unit}")
         try:
             with order.ahead_of(self.order):
                 if self._is_cancelled:
@@ -109,6 +118,7 @@ class Episode(waiting.Watchable):
                 each._close()
             self._sessions, self._tasks, self._task = [], set(), None
             self._context = contextvars.Context()  # It refers to this episode.
+            tracing.end(self, failed=self._error is not None)
             self._finish(has_failed=self._error is not None)
 
     async def _checked(self, returned: Any) -> Any:
@@ -163,11 +173,11 @@ class _Loop:
     def call(self, function: Any, *args: Any) -> None:
         self._running().call_soon_threadsafe(function, *args)
 
-    def start(self, episodes: Collection[Episode]) -> None:
+    def start(self, episodes: Collection[Episode], about: waiting.Wait) -> None:
         """Return once each, and every task that they start, has come to its first wait."""
         started = waiting.Signal()
         self.call(self._start, episodes, started)
-        waiting.wait_for([[started]], 1, None, lends_thread=False)
+        waiting.wait_for([[started]], 1, None, lends_thread=False, about=about)
 
     def _start(self, episodes: Collection[Episode], started: waiting.Signal) -> None:
         for episode in episodes:
@@ -217,7 +227,8 @@ def wait_for_cleanup(episodes: Collection[Episode]) -> None:
         for episode in episodes:
             LOOP.call(LOOP._running().call_later, CLEANUP_SECONDS, episode.abandon)
         return
-    waiting.wait_for([[each] for each in episodes], len(episodes), CLEANUP_SECONDS)
+    about = waiting.Wait(lambda: (), "cancelled episodes to end")
+    waiting.wait_for([[each] for each in episodes], len(episodes), CLEANUP_SECONDS, about=about)
     if late := [each for each in episodes if not each.is_done]:
         units = ", ".join(str(each.unit) for each in late[:8])
         _log.warning(

@@ -58,11 +58,14 @@ class Selection:
         return min(firsts, default=None)
 
     def candidates(self, batches: int, kept: int) -> list[int]:
-        """All the units that may take that place, finished or not."""
+        """All the units that may take that place, finished or not.
+
+        Unless they are in order, this changes nothing, and any thread may ask.
+        """
         if self._is_in_order:
             return [self._first()]
-        latest = self._latest_start(batches, kept)
-        return sorted(number for number, start in self._starts.items() if start <= latest)
+        latest, starts = self._latest_start(batches, kept), self._starts.copy()
+        return sorted(number for number, start in starts.items() if start <= latest)
 
     def _first(self) -> int:
         while self._all[0] not in self._starts:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import heapq
 import inspect
-import itertools
 import logging
 import os
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -19,6 +18,7 @@ import torch
 from controller import waiting
 from controller.call import context
 from controller.call.pending import Call
+from controller.diagnosis import gathering, watchdog
 from controller.errors import add_context
 from controller.future import DataProtoFuture, acknowledge, check_backends, length_of
 from controller.scheduling.order import LAST, next_order
@@ -26,7 +26,7 @@ from controller.scheduling.outages import Outage, outages_of
 from controller.stream.episodes import LOOP, Episode, wait_for_cleanup
 from controller.stream.selection import Selection
 from controller.stream.state import STATE_VERSION, State, read_folder, write_folder
-from controller.stream.units import Chain, Production
+from controller.stream.units import Chain, Production, Unit
 from dataproto import DataProto, DataProtoError, Metrics
 from dataproto.transit import Key, whole_number
 
@@ -57,14 +57,6 @@ class StreamCounts(dict[str, int]):
     @property
     def pending(self) -> int:
         return self["pending"]
-
-
-@dataclass(eq=False)
-class _Unit:
-    number: int
-    production: Production
-    start: int  # how many batches had been handed out by then
-    serial: int = field(default_factory=itertools.count().__next__)  # of this try
 
 
 class _Finished:
@@ -138,7 +130,7 @@ class Stream:
         self.metrics = Metrics()
         # A pending unit is under way, or to be restarted. Of the former, `_selection` has those
         # that have not been judged, and `_kept` the rest.
-        self._under_way: dict[int, _Unit] = {}
+        self._under_way: dict[int, Unit] = {}
         self._to_restart: list[int] = []  # a heap
         self._kept: list[int] = []
         self._is_in_order = self._max_staleness == self._ahead
@@ -148,6 +140,10 @@ class Stream:
         self._started = self._delivered = self._rejected = self._batches = 0
         self._rejected_in_a_row = 0
         self._is_exhausted = self._is_closed = False
+        caller = sys._getframe(1)
+        self._made_at = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        gathering.streams[self] = None
+        watchdog.start()
 
     @property
     def counts(self) -> StreamCounts:
@@ -220,7 +216,7 @@ class Stream:
                 f"{self._settings()}. Use the same settings, or drop the key 'results'."
             )
         units = [
-            _Unit(number, Chain(DataProtoFuture.concat([batch]), LAST), batches - staleness)
+            Unit(number, Chain(DataProtoFuture.concat([batch]), LAST), batches - staleness)
             for number, (batch, staleness) in results.items()
         ]
         self._restart_later(list(self._under_way.values()))
@@ -254,7 +250,7 @@ class Stream:
         for number, unit in sorted(self._under_way.items()):
             if not waiting.are_done(unit.production.parts):
                 waiting.refuse_to_block("waiting for a stream")
-                self._wait(unit.production.parts, lambda unit=unit: [unit])  # type: ignore[misc]
+                self._wait_for(unit)
             try:
                 results[number] = unit.production.future()._finished_result().fetch()
                 staleness.append([number, self._batches - unit.start])
@@ -265,6 +261,12 @@ class Stream:
             first = results[min(results)]
             first.metrics = first.metrics.copy().merge(self.metrics)
         return {"results": results, "staleness": staleness, "failed": failed}
+
+    def _unfinished(self) -> list[Unit]:
+        """The units that are at work, with the one that is due first. Any thread may ask."""
+        units = self._under_way.copy().values()
+        at_work = (unit for unit in units if not waiting.are_done(unit.production.parts))
+        return sorted(at_work, key=lambda unit: (self._is_in_order or unit.start, unit.number))
 
     # Starting units
 
@@ -278,9 +280,9 @@ class Stream:
                     episodes.append(unit.production)
         finally:
             if episodes:
-                LOOP.start(episodes)
+                LOOP.start(episodes, waiting.Wait(self._unfinished, "episodes to start"))
 
-    def _start_one(self) -> _Unit | None:
+    def _start_one(self) -> Unit | None:
         is_new = not self._to_restart
         if is_new and self._is_exhausted:
             return None
@@ -302,19 +304,19 @@ class Stream:
                 f"produce must return a future, not a {type(made).__name__}. "
                 "Call group.method.submit(unit), or make it an `async def`."
             )
-        self._add(unit := _Unit(number, production, self._batches))
+        self._add(unit := Unit(number, production, self._batches))
         self._started += is_new
         if not is_new:
             heapq.heappop(self._to_restart)
         return unit
 
-    def _add(self, unit: _Unit) -> None:
+    def _add(self, unit: Unit) -> None:
         self._under_way[unit.number] = unit
         self._selection.add(unit.number, unit.start)
         note = functools.partial(self._finished.add, unit.number, unit.serial)
         waiting.when_done(unit.production.parts, note)
 
-    def _restart_later(self, units: list[_Unit]) -> None:
+    def _restart_later(self, units: list[Unit]) -> None:
         for unit in sorted(units, key=lambda unit: unit.serial, reverse=True):
             unit.production.cancel()
             self._remove(unit)
@@ -322,7 +324,7 @@ class Stream:
         productions = (unit.production for unit in units)
         wait_for_cleanup([each for each in productions if isinstance(each, Episode)])
 
-    def _remove(self, unit: _Unit) -> None:
+    def _remove(self, unit: Unit) -> None:
         del self._under_way[unit.number]
         if unit.number in self._selection:
             self._selection.remove(unit.number)
@@ -331,8 +333,10 @@ class Stream:
 
     # Judging them
 
-    def _next_finished(self) -> _Unit:
+    def _next_finished(self) -> Unit:
         finished, place = self._finished, (self._batches, len(self._kept))
+        needed = functools.partial(self._candidates, *place)
+        about = waiting.Wait(needed, "a stream")  # Another unit's end does not begin it anew.
         while True:
             finished.news = news = waiting.Signal()
             while finished.units:
@@ -342,24 +346,27 @@ class Stream:
                 finished.units.popleft()
             if (first := self._selection.next(*place)) is not None:
                 return self._under_way[first]
-            needed = functools.partial(self._candidates, *place)
             if self._is_in_order:  # Only one unit matters, so no other's end need wake this thread.
                 [unit] = needed()
-                self._wait(unit.production.parts, needed)
+                self._wait_for(unit)
                 return unit
-            self._wait([news], needed)
+            self._wait([news], about)
 
-    def _candidates(self, batches: int, kept: int) -> list[_Unit]:
-        return [self._under_way[number] for number in self._selection.candidates(batches, kept)]
+    def _candidates(self, batches: int, kept: int) -> list[Unit]:
+        units = map(self._under_way.get, self._selection.candidates(batches, kept))
+        return [unit for unit in units if unit is not None]  # The watchdog may ask too late.
 
-    def _wait(self, parts: Sequence[waiting.Watchable], needed: Callable[[], list[_Unit]]) -> None:
-        """Wait for `parts`, which end when one of the `needed` units may have."""
+    def _wait_for(self, unit: Unit) -> None:
+        self._wait(unit.production.parts, waiting.Wait(lambda: [unit], f"unit {unit.number}"))
+
+    def _wait(self, parts: Sequence[waiting.Watchable], about: waiting.Wait) -> None:
+        """Wait for `parts`, which end when one of the awaited units may have."""
         if context.holds.get():
-            context.refuse_deadlock([unit.production.calls() for unit in needed()])
+            context.refuse_deadlock([unit.production.calls() for unit in about.awaited()])
         check_backends(part for part in parts if isinstance(part, Call))
-        waiting.wait_for([parts], 1, None)
+        waiting.wait_for([parts], 1, None, about=about)
 
-    def _judge(self, unit: _Unit) -> None:
+    def _judge(self, unit: Unit) -> None:
         """Keep a finished unit, or drop it."""
         try:
             length_of(future := unit.production.future())
@@ -373,7 +380,7 @@ class Stream:
         else:
             self._reject(unit, future.get_metrics())
 
-    def _handle_failure(self, unit: _Unit, error: Exception) -> None:
+    def _handle_failure(self, unit: Unit, error: Exception) -> None:
         number, outages = unit.number, outages_of(error)
         if outages:  # It is not the unit's own, and has taken others down too.
             is_news = not all(outage.is_dealt_with for outage in outages)
@@ -400,7 +407,7 @@ class Stream:
             vars(error)["unit"] = number
             raise error
 
-    def _reject(self, unit: _Unit, measured: Metrics, error: Exception | None = None) -> None:
+    def _reject(self, unit: Unit, measured: Metrics, error: Exception | None = None) -> None:
         self._remove(unit)
         self._failures.pop(unit.number, None)
         self._rejected += 1
@@ -461,7 +468,7 @@ def _call(name: str, function: Callable[[Any], T], argument: Any) -> T:
         ) from error
 
 
-def _is_victim(unit: _Unit, outages: Sequence[Outage]) -> bool:
+def _is_victim(unit: Unit, outages: Sequence[Outage]) -> bool:
     """Whether the unit has failed by one of these, or by one that has been dealt with."""
     if not any(part.has_failed for part in unit.production.parts):
         return False

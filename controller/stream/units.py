@@ -1,9 +1,14 @@
 """A unit's work, as its stream sees it."""
 
+import itertools
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from controller.backends.stacks import Stack
 from controller.call.pending import Call
+from controller.call.spec import SessionSpec
 from controller.call.submit import cancel_all
 from controller.future import DataProtoFuture
 from controller.scheduling.order import Order
@@ -19,12 +24,27 @@ class Production(Protocol):
         """It has finished when these `are_done`."""
 
     def calls(self) -> Sequence[Call]:
-        """Those that it may be waiting for."""
+        """Those that it may be waiting for. Any thread may ask for this, and for the next two."""
+
+    def sessions(self) -> Sequence[SessionSpec]:
+        """Those that it has opened."""
+
+    def stacks(self) -> list[Stack]:
+        """Where its tasks wait."""
 
     def future(self) -> DataProtoFuture[DataProto]:
         """Of its rows, once it has finished. This, or reading the future, raises its failure."""
 
     def cancel(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Unit:
+    number: int
+    production: Production
+    start: int  # how many batches had been handed out by then
+    serial: int = field(default_factory=itertools.count().__next__)  # of this try
+    started_at: float = field(default_factory=time.monotonic)
 
 
 class Chain:
@@ -39,6 +59,12 @@ class Chain:
 
     def calls(self) -> Sequence[Call]:
         return self.parts
+
+    def sessions(self) -> Sequence[SessionSpec]:
+        return ()
+
+    def stacks(self) -> list[Stack]:
+        return []
 
     def future(self) -> DataProtoFuture[DataProto]:
         return self._future

@@ -1,0 +1,93 @@
+"""The stacks of many ranks in a few lines, with the odd one first."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from controller.backends.stacks import IDLE
+
+_FRAME, _SOURCE = '  File "', "    "
+_MOST_STACKS, _MOST_RANGES = 3, 6
+
+
+@dataclass
+class Fold:
+    """Ranks whose stacks are equal."""
+
+    ranks: list[int]
+    stack: str  # or a sentence on why there is none
+
+    @property
+    def has_frames(self) -> bool:
+        return _FRAME in self.stack
+
+    @property
+    def is_in_collective(self) -> bool:
+        return "torch/distributed/" in self.stack.rpartition(_FRAME)[2].partition("\n")[0]
+
+
+def fold(stacks: Mapping[int, str]) -> list[Fold]:
+    """The likeliest cause of a hang comes first.
+
+    That is a process that gives no stack, and then the rarest stack. A rank that is idle or in a
+    collective is probably waiting for another, so those come last.
+    """
+    ranks: dict[str, list[int]] = {}
+    for rank, stack in sorted(stacks.items()):
+        ranks.setdefault(stack, []).append(rank)
+    folds = [Fold(each, stack) for stack, each in ranks.items()]
+    return sorted(
+        folds, key=lambda f: (f.stack == IDLE, f.has_frames, f.is_in_collective, len(f.ranks))
+    )
+
+
+def as_text(folds: Sequence[Fold], lines: int) -> str:
+    """The first stacks and the commonest, cut to about so many lines in all."""
+    shown = list(folds[: _MOST_STACKS - 1])
+    if rest := folds[_MOST_STACKS - 1 :]:
+        shown.append(max(rest, key=lambda each: len(each.ranks)))
+    parts = []
+    for number, each in enumerate(shown):
+        # What a short stack leaves of its share is not wasted on the ones before it.
+        later = [min(_length(f.stack), lines // len(shown)) for f in shown[number + 1 :]]
+        stack = shortened(each.stack, lines - sum(later))
+        lines -= _length(stack)
+        parts.append(name_ranges(each.ranks) + (":\n" if each.has_frames else ": ") + stack)
+    if others := [each for each in rest if each is not shown[-1]]:
+        ranks = name_ranges(rank for each in others for rank in each.ranks)
+        parts.append(f"{ranks}: {len(others)} other {'stacks' if others[1:] else 'stack'}")
+    return "\n".join(parts)
+
+
+def shortened(stack: str, lines: int) -> str:
+    """Without its middle, since a stack begins at the user's method and ends where it waits."""
+    if _length(stack) <= lines:
+        return stack
+    frames: list[str] = []
+    for line in stack.splitlines():
+        if frames and line.startswith(_SOURCE):
+            frames[-1] += f"\n{line}"
+        else:
+            frames.append(line)
+    kept = max((lines - 1) // 2, 2)
+    first, last = frames[: kept - kept // 2], frames[-(kept // 2) :]
+    if len(frames) <= kept:
+        return stack
+    return "\n".join([*first, f"  ... {len(frames) - kept} more ...", *last])
+
+
+def name_ranges(ranks: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0-2, 4"."""
+    ranks = sorted(ranks)
+    consecutive = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in consecutive]
+    text = ", ".join(
+        f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs[:_MOST_RANGES]
+    )
+    if more := sum(map(len, runs[_MOST_RANGES:])):
+        text += f" and {more} more"
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
+
+
+def _length(text: str) -> int:
+    return text.count("\n") + 1
