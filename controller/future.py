@@ -189,7 +189,7 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
 
         A batch is stored as it is now, once for all the calls that the new future feeds.
         """
-        inputs = [self, _as_future(other, self._store, "union")]
+        inputs = [self, as_future(other, self._store, "union")]
         return DataProtoFuture(StoredBatch.union, inputs, self._store)
 
     def __getitem__(self, rows: slice | Sequence[int] | np.ndarray | Tensor) -> DataProtoFuture[T]:
@@ -246,7 +246,7 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
         given, padding = list(parts), dict(pad_values or {})
         stores = (part._store for part in given if isinstance(part, DataProtoFuture))
         store = next(stores, PROCESS_STORE)
-        inputs = [_as_future(part, store, "concat") for part in given]
+        inputs = [as_future(part, store, "concat") for part in given]
         return DataProtoFuture(
             lambda *b: StoredBatch.concat(dict(enumerate(b)), padding), inputs, store
         )
@@ -289,10 +289,10 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
             if is_an_episodes or all(call.scheduler.group.has_processes for call in calls):
                 await waiting.done(calls)
         if is_an_episodes:
+            if self._call is not None and self._call.is_quick_to_read():
+                return self._call.result().fetch()
             for call in calls:
                 call.raise_if_failed()
-            if self._call is not None and self._call.is_quick_to_read():
-                return self._finished_result().fetch()
         return await asyncio.to_thread(self.get)
 
     def _result(self, timeout: float | None = None) -> Result:
@@ -398,7 +398,7 @@ def length_of(future: DataProtoFuture[Any]) -> int:
     return batch.length if batch.has_columns else 0
 
 
-def _as_future(value: Any, store: Store, verb: str) -> DataProtoFuture[Any]:
+def as_future(value: Any, store: Store, verb: str) -> DataProtoFuture[Any]:
     if isinstance(value, DataProtoFuture):
         return value
     if not transit.is_batch(value):

@@ -98,20 +98,19 @@ class WorkerGroup(Generic[W]):
                 f"The group has no method {name!r}. Is it decorated with @register(...)? "
                 f"The registered ones are {list(methods)}."
             )
-        return self._method(*methods[name])
+        return Method(self, methods[name])
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._methods]
 
-    def _method(self, role: str, name: str, options: Options) -> Method[..., Any]:
-        is_async, _ = self._runtime.member(role, name)
-        return Method(self, CallSpec.of(role, name, options, is_async=is_async))
+    def _spec(self, role: str, name: str, options: Options) -> CallSpec:
+        return CallSpec.of(role, name, options, is_async=self._runtime.member(role, name).is_async)
 
     def _open(self, runtime: Runtime, prefixes: Mapping[str, str]) -> None:
         """Offer the methods of the roles in `prefixes`, each under its role's prefix."""
         self._runtime = runtime
         self._methods = {
-            prefix + name: (role, name, options)
+            prefix + name: self._spec(role, name, options)
             for role, prefix in prefixes.items()
             for name, options in registered(runtime.roles[role].cls).items()
         }

@@ -36,8 +36,8 @@ class Method(Generic[Params, Returns]):
         self._group, self._spec = group, spec
         self._runtime: Runtime = group._runtime
         self._scheduler = scheduler  # a session's, which does not outlast a restart
-        self._function = getattr(self._runtime.roles[spec.role or ""].cls, spec.method)
-        self.__doc__, self.__name__ = self._function.__doc__, spec.method
+        self._member = self._runtime.member(spec.role, spec.method)
+        self.__doc__, self.__name__ = self._member.function.__doc__, spec.method
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Returns:
         """Make the call, and wait for its result. With `blocking=False`, return its future."""
@@ -82,7 +82,7 @@ class Method(Generic[Params, Returns]):
         def __getattr__(self, name: str) -> inspect.Signature:
             if name != "__signature__":  # As a property, it would be the class's signature too.
                 raise AttributeError(f"A group's method has no attribute {name!r}.")
-            return self._signature() or inspect.signature(self._function)
+            return self._member.signature or inspect.signature(self._member.function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self
@@ -96,21 +96,25 @@ class Method(Generic[Params, Returns]):
     def _in_session(self, session: SessionSpec, scheduler: Scheduler) -> Self:
         return type(self)(self._group, self._spec._replace(session=session), scheduler)
 
-    def _signature(self) -> inspect.Signature | None:
-        return self._runtime.member(self._spec.role or "", self._spec.method)[1]
-
     def _submit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         spec, runtime = self._spec, self._runtime
         if spec.session is not None and spec.session not in context.open_sessions:
             raise DataProtoError(f"The session of {spec.method} is closed. Call it in the block.")
-        if spec.mode.passes_arguments_on and (signature := self._signature()) is not None:
-            try:
-                signature.bind(*args, **kwargs)
-            except TypeError as error:
-                message = f"{spec.method} was not sent: TypeError: {error}. It takes {signature}."
-                raise WorkerError(message, (), spec.method) from error
+        shape = len(args), *kwargs
+        if spec.mode.passes_arguments_on and shape not in self._member.accepted:
+            self._check_signature(args, kwargs)
+            self._member.accepted.add(shape)
         scheduler, meshes = self._scheduler or runtime.scheduler, runtime.meshes[spec.role or ""]
         return submit(scheduler, spec, {**dict(enumerate(args)), **kwargs}, self._group, meshes)
+
+    def _check_signature(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        signature, name = self._member.signature, self._spec.method
+        try:
+            if signature is not None:
+                signature.bind(*args, **kwargs)
+        except TypeError as error:
+            message = f"{name} was not sent: TypeError: {error}. It takes {signature}."
+            raise WorkerError(message, (), name) from error
 
 
 def checked_options(given: Mapping[str, Any], is_async: bool | None) -> Options:

@@ -42,6 +42,15 @@ class Role(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
+class Member(NamedTuple):
+    """A method of a role, as the driver knows it."""
+
+    function: Any
+    is_async: bool
+    signature: inspect.Signature | None  # None lets any arguments through.
+    accepted: set[Any]  # the shapes of the arguments that have been found to fit it
+
+
 class Runtime:
     def __init__(
         self,
@@ -73,21 +82,25 @@ class Runtime:
             has_processes=backend == "ray",
             wants_replacement=any(queue and queue.outlives_a_worker for queue in queues),
         )
-        self._members: dict[tuple[str, str], tuple[bool, inspect.Signature | None]] = {}
+        self._members: dict[tuple[str | None, str], Member] = {}
         self._replays: list[Call] = []  # what a restart that failed has yet to repeat
         self._start()
 
-    def member(self, role: str, name: str) -> tuple[bool, inspect.Signature | None]:
-        """Whether a method is async, and its signature; None lets any arguments through."""
-        if (role, name) not in self._members:
-            member = inspect.getattr_static(self.roles[role].cls, name)
-            is_async = inspect.iscoroutinefunction(getattr(member, "__func__", member))
-            self._members[role, name] = is_async, _signature(member)
-        return self._members[role, name]
+    def member(self, role: str | None, name: str) -> Member:
+        if (known := self._members.get((role, name))) is None:
+            cls = self.roles[role or ""].cls
+            static = inspect.getattr_static(cls, name)
+            is_async = inspect.iscoroutinefunction(getattr(static, "__func__", static))
+            known = Member(getattr(cls, name), is_async, _signature(static), set())
+            self._members[role, name] = known
+        return known
 
     def expect(self, options: Options) -> None:
         """Calls with these options may follow, so have the columns that they plan by summed."""
-        self._summed_keys.update(options.summed_keys())
+        if not self._summed_keys.issuperset(options.summed_keys()):
+            self._summed_keys.update(options.summed_keys())
+            if self._finalizer.alive:
+                sums.want(self.scheduler, self._summed_keys)
 
     def restart(self, group: Any) -> None:
         waiting.refuse_to_block("restart()")
@@ -120,7 +133,7 @@ class Runtime:
         # A group that is dropped without close() must not keep its reservation.
         self._finalizer = weakref.finalize(self, self.scheduler.stop, "was dropped", CLOSE_TIMEOUT)
         self._finalizer.atexit = False
-        sums.wanted_by[self] = self._summed_keys
+        sums.want(self.scheduler, self._summed_keys)
         try:
             classes = {name: role.cls for name, role in self.roles.items()}
             with waiting.Wait(lambda: [scheduler], f"{self._group.name} to start"):
@@ -163,7 +176,6 @@ class Runtime:
 
     def _stop(self, reason: str, seconds: float, is_restart: bool = False) -> None:
         self._finalizer.detach()
-        sums.wanted_by.pop(self, None)
         self.scheduler.stop(reason, seconds, is_restart)
         self.scheduler.join()
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from controller import waiting
 from controller.call import context
-from controller.call.spec import CallSpec, SessionSpec
+from controller.call.spec import SessionSpec
 from controller.call.submit import run_here
 from controller.dispatch.mode import each_rank
 from controller.dispatch.shards import declared_replicas
@@ -89,7 +89,8 @@ class Session:
                 f"A session has only the group's queue methods, and {name} is not one. Register it "
                 "with Dispatch.queue(), or call it on the group."
             )
-        return method._in_session(self._open_spec(), self._scheduler)
+        bound = vars(self)[name] = method._in_session(self._open_spec(), self._scheduler)
+        return bound
 
     def _open_spec(self) -> SessionSpec:
         if self._spec not in context.open_sessions:
@@ -106,9 +107,9 @@ class Session:
 
 def _places(group: WorkerGroup[Any]) -> Sequence[Replica]:
     """The replicas of the mesh of the group's queue methods, or else its ranks."""
-    for role, _, options in group._methods.values():
-        mesh, meshes = options.dispatch_mode.mesh, group._runtime.meshes[role]
-        if mesh is not None and CallSpec.of(role, "", options).queue is not None:
+    for spec in group._methods.values():
+        if spec.queue is not None and (mesh := spec.queue.mesh) is not None:
+            meshes = group._runtime.meshes[spec.role or ""]
             with contextlib.suppress(DataProtoError):  # A call of that method will say so.
                 return declared_replicas(mesh, [declared.get(mesh) for declared in meshes])
     return each_rank(group.world_size)

@@ -173,7 +173,7 @@ class RayWorkerGroup(WorkerGroup[Any]):
         super()._open(runtime, prefixes)
         self._prefixes = prefixes
         for name in self._methods.keys() & {"close", "restart"}:  # verl's groups have neither.
-            setattr(self, name, self._method(*self._methods[name]))
+            setattr(self, name, Method(self, self._methods[name]))
 
     def _find(self, method_name: str) -> tuple[str, str]:
         """The role and the name of a method, registered or not."""
@@ -188,7 +188,7 @@ class RayWorkerGroup(WorkerGroup[Any]):
         raise DataProtoError(f"The workers have no method {method_name!r}.")
 
     def _any_method(self, method_name: str, options: Options) -> Method[..., Any]:
-        return self._method(*self._find(method_name), options)
+        return Method(self, self._spec(*self._find(method_name), options))
 
     def _direct(self, rank: int, method_name: str) -> Callable[..., Any]:
         role, name = self._find(method_name)

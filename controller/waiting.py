@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
@@ -29,7 +31,7 @@ class NeedsAThread(Protocol):
 
 # Every call depends on these threads, so a finalizer that runs on one must not wait.
 scheduling_threads: dict[int, object] = {}
-episode_threads: set[int] = set()
+episode_threads: dict[int, Waker] = {}
 # Workers whose calls were left unfinished by `submit`. Any thread that waits serves them.
 unattended: set[NeedsAThread] = set()
 _waiters: set[queue.SimpleQueue[None]] = set()
@@ -111,7 +113,12 @@ waits: dict[Wait, None] = {}  # Any thread may copy this.
 
 def are_done(calls: Collection[Watchable]) -> bool:
     """Whether all have ended, or one has failed."""
-    return all(call.is_done for call in calls) or any(call.has_failed for call in calls)
+    all_have_ended = True
+    for call in calls:
+        if call.has_failed:
+            return True
+        all_have_ended &= call.is_done
+    return all_have_ended
 
 
 def when_done(calls: Collection[Watchable], callback: Callable[[], object]) -> Stop:
@@ -174,29 +181,41 @@ def wait_for(
             stop()
 
 
+class Waker:
+    """Resolves a loop's futures from other threads, many for each time that it wakes the loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self._is_awake = loop, False
+        self._futures: deque[asyncio.Future[None]] = deque()
+
+    def resolve(self, future: asyncio.Future[None]) -> None:
+        self._futures.append(future)
+        if not self._is_awake:
+            self._is_awake = True
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                self.loop.call_soon_threadsafe(self._resolve_all)
+
+    def _resolve_all(self) -> None:
+        self._is_awake = False
+        while self._futures:
+            if not (future := self._futures.popleft()).done():  # Its task may be cancelled.
+                future.set_result(None)
+
+
 async def done(calls: Collection[Watchable]) -> None:
     """Return when they `are_done`."""
-    loop = asyncio.get_running_loop()
-    woken = loop.create_future()
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has been closed.
-            loop.call_soon_threadsafe(_resolve, woken)
-
-    stop = when_done(calls, wake)
+    episodes = episode_threads.get(threading.get_ident())
+    waker = episodes or Waker(asyncio.get_running_loop())
+    woken = waker.loop.create_future()
+    stop = when_done(calls, functools.partial(waker.resolve, woken))
     try:
-        # What an episode awaits is part of its stream's wait.
-        with (
-            contextlib.nullcontext() if is_on_episode_loop() else Wait(lambda: calls, blocks=False)
-        ):
+        if episodes:  # What an episode awaits is part of its stream's wait.
             await woken
+        else:
+            with Wait(lambda: calls, blocks=False):
+                await woken
     finally:
         stop()
-
-
-def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():  # Its task may have been cancelled.
-        future.set_result(None)
 
 
 def wake_waiters() -> None:

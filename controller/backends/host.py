@@ -140,7 +140,7 @@ class Host:
         arguments = inbox.arguments()
         args = [self._resolve(v) for place, v in arguments.items() if isinstance(place, int)]
         kwargs = {k: self._resolve(v) for k, v in arguments.items() if isinstance(k, str)}
-        role, method, *_ = inbox.request.invocation
+        role, method, *_ = inbox.request
         target = self if role is None else self.workers[role]
         if callable(method):
             return method(target, *args, **kwargs)
@@ -162,8 +162,8 @@ class Host:
         header, body = inbox.answer(result if envelope.is_collected else None)
         timing = _timing(inbox, start, body)
         if isinstance(body, bytes):
-            return b"", pack(Reply(header, body, _is_in_process_group(), timing))
-        return body, pack(Reply(header, None, _is_in_process_group(), timing))
+            return b"", _packed(Reply(header, body, _is_in_process_group(), timing))
+        return body, _packed(Reply(header, None, _is_in_process_group(), timing))
 
     def _failure(
         self, envelope: Envelope, inbox: Inbox | None, error: BaseException, start: float
@@ -180,7 +180,7 @@ class Host:
         text = "".join(traceback.format_exception(error))
         failure = Failure(cause, summary, text, packed, bool(inbox and inbox.written()))
         timing = None if inbox is None else _timing(inbox, start, b"")
-        return b"", pack(Reply(failure, None, _is_in_process_group(), timing))
+        return b"", _packed(Reply(failure, None, _is_in_process_group(), timing))
 
 
 def flush(objects: Iterable[Any]) -> None:
@@ -196,7 +196,7 @@ class _CancelledAtTimeout(Exception):
 
 
 async def _within_timeout(result: Awaitable[Any], inbox: Inbox) -> Any:
-    seconds = inbox.request.invocation.timeout
+    seconds = inbox.request.timeout
     if seconds is None:
         return await result
     try:
@@ -208,8 +208,12 @@ async def _within_timeout(result: Awaitable[Any], inbox: Inbox) -> Any:
         raise
 
 
+def _packed(reply: Reply) -> Packed:
+    return pack(tuple(reply))
+
+
 def _timing(inbox: Inbox, start: float, body: Packed) -> Timing | None:
-    if not inbox.request.invocation.is_traced:
+    if not inbox.request.is_traced:
         return None
     return Timing(start, time.time(), inbox.rows, inbox.bytes, size_of(body) + inbox.chunk_bytes)
 

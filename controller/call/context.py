@@ -59,7 +59,7 @@ def own_obstacle(calls: Collection[Any]) -> Hold | None:
 
 def refuse_deadlock(each: Collection[Collection[Any]], count: int = 1) -> None:
     """Raise unless `count` of the collections of calls can end while the caller waits."""
-    if not holds.get():
+    if not any(_may_hold_up(hold, calls) for hold in holds.get() for calls in each):
         return
     stuck = [(calls, hold) for calls in each if (hold := own_obstacle(calls))]
     if len(each) - len(stuck) < count:
@@ -82,8 +82,10 @@ def deadlock(method: str, held_by: Any) -> DataProtoError:
 
 def _may_hold_up(hold: Hold, calls: Collection[Any]) -> bool:
     """A quick test that asks no scheduler. Only an ordinary call waits for a session."""
+    waiters, is_a_session = hold.scheduler.ordinary_calls, isinstance(hold.by, SessionSpec)
+    if is_a_session and not waiters:
+        return False
     last = max((call.spec.order for call in calls if not call.is_done), default=hold.order)
-    if not isinstance(hold.by, SessionSpec):
+    if not is_a_session:
         return last > hold.order
-    waiters = hold.scheduler.ordinary_calls
     return any(hold.order < each.spec.order <= last for each in waiters.copy())

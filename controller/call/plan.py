@@ -5,7 +5,6 @@ The caller's thread makes the plan if it can. If that needs a future's result, a
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import weakref
@@ -22,9 +21,10 @@ from controller.dispatch.mode import Arguments, Split, each_rank
 from controller.dispatch.queue import Queue
 from controller.dispatch.shards import declared_replicas
 from controller.scheduling.records import Replica
+from controller.scheduling.schedule import GroupSpec
 from controller.scheduling.scheduler import Scheduler
 from controller.transport.batch import StoredBatch
-from controller.transport.messages import Invocation
+from controller.transport.messages import Place
 from controller.transport.outbox import Message, Outbox
 from controller.transport.packet import pickling
 from controller.transport.store import Lendable
@@ -59,30 +59,30 @@ def plan(submitted: Submitted, scheduler: Scheduler, ask: Ask) -> Plan:
     spec, options, backend = submitted.spec, submitted.spec.options, scheduler.backend
     planner = Planner(submitted, scheduler.group.size, ask)
     arguments, split = planner.split()
-    futures = [p for p, value in submitted.arguments.items() if isinstance(value, FutureArgument)]
-    is_timed = spec.queue is not None and scheduler.group.has_processes
-    invocation = Invocation(
-        spec.role,
-        spec.function or spec.method,
-        not options.copy,
-        () if options.materialize_futures else tuple(futures),
-        (spec.queue.timeout or scheduler.group.timeout) if spec.queue and is_timed else None,
-        tracing.is_on(),
-        spec.mode.returns_weights,
-    )
     if split.pieces:  # Any worker may get any of them.
         nodes = [set(backend.nodes)] * len(split.tasks)
     else:
         nodes = [{backend.nodes[rank] for rank in replica.ranks} for replica in split.replicas]
     outbox = Outbox(backend.store)
     with pickling(f"An argument of {spec.method}"):
-        messages = outbox.messages(invocation, split.tasks, nodes, split.info)
+        messages = outbox.messages(
+            split.tasks,
+            nodes,
+            role=spec.role,
+            method=spec.function or spec.method,
+            borrow=not options.copy,
+            as_futures=() if options.materialize_futures else _places_of_futures(submitted),
+            timeout=_piece_timeout(spec, scheduler.group),
+            is_traced=tracing.is_on(),
+            returns_weights=spec.mode.returns_weights,
+            info=split.info,
+        )
 
     batches = _batches(arguments)
     blocks: list[Lendable] = [block for batch in batches for block in batch.blocks()]
     values = [each for each in leaves(arguments) if isinstance(each, StoredValue)]
     borrowed = () if options.copy else [weakref.ref(each) for each in blocks or values]
-    split = dataclasses.replace(split, tasks=())
+    split = split._replace(tasks=())
     inputs = [*blocks, *values]
     return Plan(
         spec, split, messages, outbox, bool(batches), batches, inputs, borrowed, submitted.context
@@ -160,6 +160,15 @@ class Planner:
 
 def _batches(arguments: Arguments) -> list[StoredBatch]:
     return [each for each in leaves(arguments) if isinstance(each, StoredBatch)]
+
+
+def _places_of_futures(submitted: Submitted) -> tuple[Place, ...]:
+    arguments = submitted.arguments.items()
+    return tuple(place for place, value in arguments if isinstance(value, FutureArgument))
+
+
+def _piece_timeout(spec: CallSpec, group: GroupSpec) -> float | None:
+    return (spec.queue.timeout or group.timeout) if spec.queue and group.has_processes else None
 
 
 def _is_declared(mesh: str | None, submitted: Submitted) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,13 +64,13 @@ class CallSpec(NamedTuple):
         return self.queue is not None and self.function is None
 
 
-class FutureArgument(ABC):
+class FutureArgument:
     """An argument that may still be in the making: a `DataProtoFuture`."""
 
     _calls: Sequence[Any]  # the `Call`s that it waits for
 
-    @abstractmethod
-    def _finished_result(self) -> Result: ...
+    def _finished_result(self) -> Result:
+        raise NotImplementedError
 
 
 class Submitted(NamedTuple):
@@ -117,10 +116,12 @@ def as_argument(value: Any, mode: Mode, options: Options) -> Any:
     return value
 
 
-def leaves(arguments: Arguments) -> Iterator[Any]:
+def leaves(arguments: Arguments) -> list[Any]:
     """Each argument, or each item of one that is a `ValueList`."""
+    found = []
     for value in arguments.values():
-        yield from value.items if isinstance(value, ValueList) else [value]
+        found += value.items if type(value) is ValueList else [value]
+    return found
 
 
 def mapped(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:

@@ -144,8 +144,8 @@ def _plan(call: Call, submitted: Submitted) -> Plan:
         for each in submitted.inputs():
             each.raise_if_failed()
         context.holds.set((*context.holds.get(), context.Hold(scheduler, spec.order, call)))
-        with order.ahead_of(spec.order):
-            return plan(submitted, scheduler, ask)
+        order.go_ahead_of(spec.order)
+        return plan(submitted, scheduler, ask)
 
     return submitted.context.copy().run(ahead_of_itself)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +24,10 @@ if TYPE_CHECKING:
     from controller.call.spec import CallSpec
 
 
-@dataclass(frozen=True)
-class _CustomSplit(Split):
-    group: Any = None
-    arranged: int = 0  # how many rows `dispatch_fn` was given, if it is not the input's own
-    restore: np.ndarray | None = None  # which of those are the input's, in its order
+class _Notes(NamedTuple):
+    group: Any
+    arranged: int  # how many rows `dispatch_fn` was given, if it is not the input's own
+    restore: np.ndarray | None  # which of those are the input's, in its order
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,32 +70,26 @@ class Custom(Mode):
         match self.dispatch_fn(planner.group, *args, **kwargs):
             case [list() | tuple() as new_args, dict() as new_kwargs]:
                 dealt = ByRank().split(dict(enumerate(new_args)) | new_kwargs, spec, planner)
-                return _CustomSplit(
-                    dealt.tasks,
-                    dealt.replicas,
-                    group=planner.group,
-                    arranged=len(rows),
-                    restore=restore,
-                )
+                return dealt._replace(notes=_Notes(planner.group, len(rows), restore))
         raise DataProtoError(f"The dispatch_fn of {spec.method} must return (args, kwargs).")
 
     def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
-        assert isinstance(split, _CustomSplit)
+        group, arranged, restore = split.notes
 
         def collected() -> Any:
             with ahead_of(spec.order):
-                result = self.collect_fn(split.group, [r.result.fetch() for r in returned.values()])
-            if split.restore is None or not transit.is_batch(result):
+                result = self.collect_fn(group, [r.result.fetch() for r in returned.values()])
+            if restore is None or not transit.is_batch(result):
                 return result
             if not transit.take_apart(result).columns:
                 return result
-            if len(result) != split.arranged:
+            if len(result) != arranged:
                 raise ResultError(
-                    f"{spec.method} was given {split.arranged} rows and collected {len(result)}. "
+                    f"{spec.method} was given {arranged} rows and collected {len(result)}. "
                     "With pad or balance it must return the rows in the order received.",
                     method=spec.method,
                 )
-            return result[torch.from_numpy(split.restore)]
+            return result[torch.from_numpy(restore)]
 
         return Computed(collected)
 

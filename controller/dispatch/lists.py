@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from controller.dispatch.mode import Arguments, Mode, Returned, Split, each_rank
 from controller.scheduling.records import Replica
-from controller.transport.values import Result, StoredValue, Summary, ValueList
+from controller.transport.values import Result, StoredValue, ValueHeader, ValueList
 from dataproto import DataProtoError
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ class RankZero(Mode):
 def _is_by_rank(value: Any, size: int, sequences: tuple[type, ...]) -> bool:
     if isinstance(value, ValueList):
         return value.sequence in sequences and len(value.items) == size
-    summary = value.summary if isinstance(value, StoredValue) else Summary.of(value)
-    return summary.sequence in sequences and summary.length == size
+    header = value.header if isinstance(value, StoredValue) else ValueHeader.of(value)
+    return header.sequence in sequences and header.length == size
 
 
 def _items(value: Any) -> Sequence[Any]:

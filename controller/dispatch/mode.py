@@ -62,8 +62,7 @@ class Options:
         return [*self.totals, *([] if self.balance is None else [self.balance])]
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     """A call's tasks, as a mode makes them."""
 
     tasks: Sequence[Arguments]
@@ -72,6 +71,7 @@ class Split:
     sharding: Sharding | None = None  # which rows each task has
     info: ShardInfo | None = None  # what every task's batches are told of the whole call
     result: Result | None = None  # of a call that has no tasks
+    notes: Any = None  # whatever else the mode's `collect` needs
 
 
 class Returned(NamedTuple):

@@ -16,7 +16,7 @@ from controller.dispatch.shards import Shard, Sharding, into_shards
 from controller.errors import ResultError
 from controller.scheduling.records import Replica
 from controller.transport.batch import StoredBatch
-from controller.transport.values import Computed, Result, StoredValue, Summary, ValueList
+from controller.transport.values import Computed, Result, StoredValue, ValueHeader, ValueList
 from dataproto import DataProtoError, transit
 from dataproto.transit import Key, ShardCosts, ShardInfo
 
@@ -102,7 +102,8 @@ def batches_to_split(arguments: Arguments, spec: CallSpec) -> list[StoredBatch]:
     """The batches. A `TensorDict` that is meant as one, but cannot be split, raises."""
     batches = [value for value in arguments.values() if isinstance(value, StoredBatch)]
     for value in arguments.values():
-        size = _summary(value).tensordict_size
+        is_stored = isinstance(value, StoredValue)
+        size = value.header.tensordict_size if is_stored else transit.tensordict_size(value)
         if size is not None and (size or not batches):
             raise DataProtoError(
                 f"{spec.method} splits its batches by row, but was given a TensorDict of "
@@ -173,14 +174,14 @@ def joined(
     """The results as one batch in input order, or None. Errors call tasks by `numbers`."""
     sharding, method = split.sharding, spec.method
     assert sharding is not None
-    if all(_summary(each.result).type_name == "NoneType" for each in returned.values()):
+    if all(_header(each.result).type_name == "NoneType" for each in returned.values()):
         return Computed(None)
     parts = {}
     for task, each in returned.items():
         part = without_filler(split, task, each, spec)
         if not isinstance(part, StoredBatch):
             raise ResultError(
-                f"{method} returned a {part.summary.type_name} {_where(each.rank)}, but its "
+                f"{method} returned a {part.header.type_name} {_where(each.rank)}, but its "
                 "results are concatenated. Return a DataProto (for numbers alone, "
                 "DataProto(metrics=...)), or a TensorDict with one batch dimension.",
                 _ranks(each.rank),
@@ -221,17 +222,17 @@ def _refusal(spec: CallSpec, rank: int | None, returned: str) -> ResultError:
 
 
 def _is_per_row(result: StoredBatch | StoredValue, shard: Shard) -> bool:
-    summary = _summary(result)
-    return summary.sequence is not tuple and summary.length == transit.count(shard.rows)
+    header = _header(result)
+    return header.sequence is not tuple and header.length == transit.count(shard.rows)
 
 
 def _batch_like_types(arguments: Arguments) -> list[str]:
-    summaries = map(_summary, arguments.values())
-    return [summary.type_name for summary in summaries if summary.is_collection]
+    headers = map(_header, arguments.values())
+    return [header.type_name for header in headers if header.is_collection]
 
 
-def _summary(value: object) -> Summary:
-    return value.summary if isinstance(value, StoredValue) else Summary.of(value)
+def _header(value: object) -> ValueHeader:
+    return value.header if isinstance(value, StoredValue) else ValueHeader.of(value)
 
 
 def _where(rank: int | None) -> str:

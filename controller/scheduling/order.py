@@ -27,6 +27,11 @@ def just_after(order: Order) -> Order:
     return (*order, next(_numbers), math.inf)
 
 
+def go_ahead_of(order: Order) -> None:
+    """As `ahead_of`, for the rest of a context that is the caller's alone."""
+    _within.set(order)
+
+
 @contextmanager
 def ahead_of(order: Order) -> Iterator[None]:
     """Calls that are made in the block come just before `order`.

@@ -18,6 +18,7 @@ from controller.scheduling.faults import Fault
 from controller.scheduling.records import Piece
 from controller.scheduling.schedule import GroupSpec, Schedule
 from controller.scheduling.threads import FALLBACKS, PLANNERS
+from controller.transport import sums
 from controller.transport.messages import Cause, Envelope, Failure, Reply, Timing
 from controller.transport.outbox import Message
 from controller.transport.packet import Packed, unpack
@@ -180,7 +181,7 @@ class Scheduler:
     def _receive(
         self, call: Call, address: Address, packed: Packed | Failure, body: Handle
     ) -> None:
-        reply = Reply(packed) if isinstance(packed, Failure) else unpack(packed)
+        reply = Reply(packed) if isinstance(packed, Failure) else Reply._make(unpack(packed))
         failure = reply.result if isinstance(reply.result, Failure) else None
         rank, method, backend = address.rank, call.spec.method, self.backend
         if failure is not None and failure.wrote_to_store:
@@ -206,6 +207,7 @@ class Scheduler:
         was_stopped = schedule.stopped_because is not None
         schedule.stop(reason, is_restart)
         if not was_stopped:
+            sums.want(self, ())
             self.backend.stop(seconds=seconds)
 
     # Other threads

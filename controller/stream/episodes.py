@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import logging
 import os
 import threading
-from collections.abc import Collection, Coroutine, Sequence
+from collections import deque
+from collections.abc import Collection, Coroutine, MutableSequence, Sequence
 from typing import Any
 
 from controller import tracing, waiting
@@ -16,9 +18,10 @@ from controller.backends.stacks import Stack, of_tasks
 from controller.call import context
 from controller.call.pending import Call
 from controller.call.spec import SessionSpec
-from controller.future import DataProtoFuture
+from controller.future import DataProtoFuture, as_future
 from controller.scheduling import order
 from controller.sessions import Session
+from controller.transport.store import PROCESS_STORE
 from dataproto import DataProto, DataProtoError, Metrics, transit
 
 _log = logging.getLogger("controller")
@@ -33,7 +36,8 @@ class Episode(waiting.Watchable):
         super().__init__()
         self.unit, self.coroutine, self.order = unit, coroutine, order.next_order()
         self._context = contextvars.copy_context()
-        self._calls: list[Call] = []
+        self._calls: deque[Call] = deque()  # whose metrics have yet to be taken
+        self._measured: list[Metrics] = []
         self._sessions: list[Session] = []
         self._tasks: set[asyncio.Task[Any]] = set()  # its own, and those that have used a group
         self._task: asyncio.Task[None] | None = None
@@ -61,11 +65,11 @@ class Episode(waiting.Watchable):
         if self._error is not None:
             raise self._error
         if self._future is None:
-            measured = Metrics([each for call in self._calls for each in call.metrics()])
-            self._future = DataProtoFuture.concat([self._returned]).union(
-                DataProto(metrics=measured)
-            )
-            self._calls, self._returned = [], None
+            self._take_metrics()
+            future = as_future(self._returned, PROCESS_STORE, "return")
+            if self._measured:
+                future = future.union(DataProto(metrics=Metrics(self._measured)))
+            self._future, self._returned, self._measured = future, None, []
         return self._future
 
     def cancel(self) -> None:
@@ -81,16 +85,26 @@ class Episode(waiting.Watchable):
     # For the calls and sessions that are made in it
 
     def adopt_call(self, call: Call) -> None:
+        if waiting.is_on_episode_loop() and not self.is_done:
+            # A result that cannot be read is no fault of this call. `future` raises that.
+            with contextlib.suppress(DataProtoError):
+                self._take_metrics()
         self._adopt(call, self._calls)
 
     def adopt_session(self, session: Session) -> None:
         self._adopt(session, self._sessions)
 
-    def _adopt(self, made: Any, among: list[Any]) -> None:
+    def _adopt(self, made: Any, among: MutableSequence[Any]) -> None:
         if not self.is_done:
             among.append(made)
             if waiting.is_on_episode_loop() and (task := asyncio.current_task()) is not None:
                 self._tasks.add(task)
+
+    def _take_metrics(self) -> None:
+        """In the order of the calls, which are then let go of: thousands of episodes add up."""
+        while self._calls and self._calls[0].is_done:
+            self._measured += filter(None, self._calls[0].metrics())
+            self._calls.popleft()
 
     # On the loop
 
@@ -106,9 +120,8 @@ class Episode(waiting.Watchable):
                 if self._is_cancelled:
                     raise asyncio.CancelledError
                 self._returned = await self._checked(await self.coroutine)
-                for call in self._calls:  # Their metrics ride with the unit, returned or not.
-                    if not call.is_done:
-                        await waiting.done([call])
+                while unfinished := self.calls():  # Their metrics ride with the unit too.
+                    await waiting.done(unfinished[:1])
         except BaseException as error:
             self._is_winding_up, self._error = True, _as_exception(error, self.unit)
             self.coroutine.close()
@@ -141,7 +154,7 @@ class Episode(waiting.Watchable):
         if others:
             await asyncio.wait(others, timeout=CLEANUP_SECONDS)
         self._cancel_calls()
-        self._calls = []
+        self._calls.clear()
 
     def _cancel(self) -> None:
         if self.is_done or self._is_cancelled or self._is_winding_up:
@@ -204,7 +217,7 @@ class _Loop:
             return self._loop
 
     def _run(self) -> None:
-        waiting.episode_threads.add(threading.get_ident())
+        waiting.episode_threads[threading.get_ident()] = waiting.Waker(self._running())
         while True:
             try:
                 self._running().run_forever()

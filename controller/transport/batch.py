@@ -128,7 +128,7 @@ class StoredBatch:
         """The batch with nothing left in the caller's memory, for a call that is sent later."""
         for block in self.blocks():
             if block.held is not None:
-                block.sums |= blocks.sums_of(self.schema, block.held, sums.wanted())
+                block.sums |= blocks.sums_of(self.schema, block.held, sums.wanted)
                 block.put(store)
                 block.held = None
         row_mask = None if self.row_mask is None else self.row_mask.copy()

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from controller.transport.blocks import pack_block, sums_of
-from controller.transport.fields import WorkerFields
+from controller.transport.fields import SharedValues, WorkerFields
 from controller.transport.messages import (
     ArgumentAt,
     BatchAt,
@@ -31,7 +31,7 @@ from controller.transport.packet import (
     unpack,
 )
 from controller.transport.reads import LastGathered, decoded, gathered
-from controller.transport.values import Summary
+from controller.transport.values import ValueHeader
 from controller.transport.weights.writer import Writer
 from dataproto import DataProtoError, transit
 
@@ -50,7 +50,7 @@ class Inbox:
     """One message."""
 
     def __init__(self, message: Sequence[Packed], last: LastGathered) -> None:
-        self.request: Request = unpack(message[0], borrow=True)
+        self.request = Request._make(unpack(message[0], borrow=True))
         self.rows = self.bytes = 0  # of what has been read
         self.chunk_bytes = 0  # of the weights that have been written
         self._task, self._places = pickle.loads(message[1])  # type: ignore[arg-type]
@@ -58,11 +58,11 @@ class Inbox:
         self._borrowed: list[tuple[str, Tensor, int]] = []
 
     def arguments(self) -> dict[Place, Any]:
-        self._fields = WorkerFields(self.request.shared)
+        self._fields = WorkerFields(self.request.shared or SharedValues([], []))
         batches = (at for at in self._places.values() if isinstance(at, BatchAt))
         self._last.keep_only(read for at in batches for read in at.reads)
         arguments = {place: self._read(at) for place, at in self._places.items()}
-        for place in arguments.keys() & self.request.invocation.as_futures:
+        for place in arguments.keys() & self.request.as_futures:
             arguments[place] = Arrived(arguments[place])
         return arguments
 
@@ -86,7 +86,7 @@ class Inbox:
                 f"The method is registered with copy=False, but changed {', '.join(written)} in "
                 "place. Clone what it changes, or drop copy=False."
             )
-        if self.request.invocation.returns_weights:
+        if self.request.returns_weights:
             body: Packed = Packet(b"", [], [*map(detached, self.chunks(result))])
             return self._writer.manifest(), body
         if self.request.info is not None:
@@ -94,7 +94,7 @@ class Inbox:
         with pickling("The result"), noting_shards() as shards:
             if not transit.is_batch(result):
                 body = pack(result)
-                return Summary.of(result)._replace(has_shard=bool(shards)), body
+                return ValueHeader.of(result)._replace(has_shard=bool(shards)), body
             schema, length, columns, fields, row_mask = transit.take_apart(result)
             body, sizes = pack_block(columns)
             keys = () if isinstance(body, bytes) else self.request.summed_keys
@@ -111,7 +111,7 @@ class Inbox:
         if isinstance(at, ListAt):
             return at.sequence(map(self._read, at.items))
         self.bytes += size_of(self._objects[at])
-        if self.request.batches or not self.request.invocation.borrow:
+        if self.request.batches or not self.request.borrow:
             return unpack(self._objects[at])
         value, tensors = borrowed(self._objects[at])  # With no batch, copy=False means these.
         self._borrowed += [("an argument's tensor", each, each._version) for each in tensors]
@@ -119,11 +119,11 @@ class Inbox:
 
     def _batch(self, at: BatchAt) -> Any:
         schema, sent = self.request.batches[at.number]
-        borrow, info = self.request.invocation.borrow, self.request.info
+        borrow, info = self.request.borrow, self.request.info
         gather = self._last.gathered if borrow else gathered
         reads = [gather(read, self._objects) for read in at.reads]
         columns = decoded(schema, reads, borrow)
-        if self.request.invocation.is_traced:
+        if self.request.is_traced:
             self.rows = self.rows or at.length
             self.bytes += sum(transit.size_of(each) for read in reads for each in read.values())
         for column, values in columns.items():

@@ -5,7 +5,7 @@ that the assignment refers to by number. The answer is a small `Reply`, which go
 and a body, which stays in the object store until someone needs it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from controller.transport.fields import SentFields, SharedValues
 from controller.transport.packet import Packed
 from controller.transport.reads import Read
-from controller.transport.values import Summary
+from controller.transport.values import ValueHeader
 from controller.transport.weights.writer import Manifest
 from dataproto.transit import Column, Key, Schema, ShardInfo
 
@@ -28,27 +28,23 @@ class WeightsMessage(list[Any]):
     """
 
 
-class Invocation(NamedTuple):
-    """What a worker is to run, and how."""
+class Request(NamedTuple):
+    """What all the ranks of a call are told. It travels as a plain tuple, which pickles quicker."""
 
+    # What to run, and how:
     role: str | None  # With None, `method` is a function of the whole process's `Host`.
     method: str | Callable[..., Any]  # A function is called with the worker.
-    borrow: bool = False  # `copy=False`
-    as_futures: tuple[Place, ...] = ()  # `materialize_futures=False`
-    timeout: float | None = None  # after which an async piece is cancelled
-    is_traced: bool = False
-    returns_weights: bool = False  # `Dispatch.WEIGHTS`
-
-
-class Request(NamedTuple):
-    """What all the ranks of a call are told."""
-
-    invocation: Invocation
-    batches: list[tuple[Schema, SentFields]]
-    shared: SharedValues
-    info: ShardInfo | None  # if the call splits rows
-    summed_keys: list[Key]
+    borrow: bool  # `copy=False`
+    as_futures: tuple[Place, ...]  # `materialize_futures=False`
+    timeout: float | None  # after which an async piece is cancelled
+    is_traced: bool
+    returns_weights: bool  # `Dispatch.WEIGHTS`
+    # What the tasks share:
     tasks: int  # how many the call has
+    info: ShardInfo | None  # if the call splits rows
+    summed_keys: Sequence[Key]
+    batches: list[tuple[Schema, SentFields]]
+    shared: SharedValues | None  # None if the batches have no such values
 
 
 class BatchAt(NamedTuple):
@@ -108,7 +104,7 @@ class BatchHeader(NamedTuple):
     has_shard: bool = False  # whether a sharded `DTensor` is among its objects or settings
 
 
-Header = BatchHeader | Summary | Manifest  # what the driver is told of a result
+Header = BatchHeader | ValueHeader | Manifest  # what the driver is told of a result
 
 
 class Timing(NamedTuple):
@@ -122,6 +118,8 @@ class Timing(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """It too travels as a plain tuple."""
+
     result: Header | Failure
     small_body: bytes | None = None  # A body that is cheaper to send along than to store.
     in_process_group: bool = False

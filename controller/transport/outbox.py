@@ -14,7 +14,6 @@ from controller.transport.messages import (
     ArgumentAt,
     BatchAt,
     Failure,
-    Invocation,
     ListAt,
     Place,
     Reply,
@@ -24,9 +23,9 @@ from controller.transport.messages import (
 from controller.transport.packet import pack
 from controller.transport.reads import ReadPlanner
 from controller.transport.store import Handle, Node, Store, StoredObject, unpickling
-from controller.transport.values import StoredShards, StoredValue, Summary, ValueList
+from controller.transport.values import StoredShards, StoredValue, ValueHeader, ValueList
 from controller.transport.weights.writer import Manifest
-from dataproto.transit import Schema, ShardInfo
+from dataproto.transit import ATOMS, Schema
 
 Message = list[Handle]
 
@@ -41,29 +40,37 @@ class Outbox:
 
     def messages(
         self,
-        invocation: Invocation,
         tasks: Sequence[Mapping[Place, Any]],
         nodes: Sequence[Set[Node]],
-        info: ShardInfo | None,
+        **request: Any,
     ) -> list[Message]:
-        """A message for each task's arguments, which will be read on one of the task's `nodes`."""
+        """A message for each task's arguments, which will be read on one of the task's `nodes`.
+
+        `request` has the fields of a `Request` that the tasks do not give.
+        """
         writer = _Writer(self._store, self._fields)
         own = [writer.assign(number, *task) for number, task in enumerate(zip(tasks, nodes))]
-        request = Request(
-            invocation, writer.batches, self._fields.shared, info, sums.wanted(), len(tasks)
+        shared = self._fields.shared if any(self._fields.shared) else None
+        whole = Request(
+            tasks=len(tasks),
+            summed_keys=sums.wanted,
+            batches=writer.batches,
+            shared=shared,
+            **request,
         )
-        shared = self._store.put(pack(request))
-        kind = WeightsMessage if invocation.returns_weights else list
-        return [kind([shared, *each]) for each in own]
+        is_plain = not writer.batches and whole.info is None and isinstance(whole.method, str)
+        first = self._store.put(pack(tuple(whole), is_plain=is_plain))
+        kind = WeightsMessage if whole.returns_weights else list
+        return [kind([first, *each]) for each in own]
 
     def result(self, reply: Reply, body: StoredObject) -> StoredBatch | StoredValue:
         header = reply.result
         assert not isinstance(header, Failure)
         if isinstance(header, Manifest):
-            return StoredShards(body, Summary("Weights"), manifest=header)
+            return StoredShards(body, ValueHeader("Weights"), manifest=header)
         if header.has_shard:
             _warn_of_shards(id(self._store), body.method)
-        if isinstance(header, Summary):
+        if isinstance(header, ValueHeader):
             return StoredValue(body, header)
         with unpickling([body]):
             fields = self._fields.receive(header.fields)
@@ -118,7 +125,7 @@ class _Writer:
 
     def _stored(self, value: Any) -> StoredObject:
         if not isinstance(value, StoredValue):
-            return StoredObject.put(self._store, pack(value))
+            return StoredObject.put(self._store, pack(value, is_plain=type(value) in ATOMS))
         value.check()
         if value.stored.store is self._store:
             return value.stored

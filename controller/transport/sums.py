@@ -4,14 +4,21 @@ Whoever stores a block sums these columns' rows, so that the driver can plan a c
 fetching them.
 """
 
-import weakref
+import threading
+from collections.abc import Iterable
 
 from dataproto.transit import Key
 
-wanted_by: weakref.WeakKeyDictionary[object, set[Key]] = weakref.WeakKeyDictionary()
+wanted: tuple[Key, ...] = ()
+_wanted_by: dict[object, frozenset[Key]] = {}
+_lock = threading.RLock()  # Reentrant, since a dropped group's finalizer may run at any point.
 
 
-def wanted() -> list[Key]:
-    # Any thread may start or drop a group meanwhile, and `keyrefs` is a copy.
-    owners = (reference() for reference in wanted_by.keyrefs())
-    return list(set().union(*(wanted_by.get(each, ()) for each in owners if each is not None)))
+def want(owner: object, keys: Iterable[Key]) -> None:
+    """In place of what `owner` has wanted so far. With no keys, it is forgotten."""
+    global wanted
+    with _lock:
+        _wanted_by[owner] = frozenset(keys)
+        if not _wanted_by[owner]:
+            del _wanted_by[owner]
+        wanted = tuple(frozenset().union(*_wanted_by.copy().values()))

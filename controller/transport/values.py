@@ -17,7 +17,7 @@ from controller.transport.weights.writer import Manifest
 from dataproto import DataProto, DataProtoError, Metrics, transit
 
 
-class Summary(NamedTuple):
+class ValueHeader(NamedTuple):
     """What a dispatch mode may need to know of a value without fetching it."""
 
     type_name: str
@@ -28,7 +28,7 @@ class Summary(NamedTuple):
     has_shard: bool = False  # whether a rank returned a sharded `DTensor` in it
 
     @classmethod
-    def of(cls, value: Any) -> Summary:
+    def of(cls, value: Any) -> ValueHeader:
         name = type(value).__name__
         for sequence in (list, tuple):
             if isinstance(value, sequence):
@@ -47,12 +47,12 @@ class StoredValue(Lendable):
     """Any value, as one object in the store."""
 
     stored: StoredObject
-    summary: Summary
+    header: ValueHeader
     _metrics: Metrics | None = None
 
     @classmethod
     def of(cls, value: Any, store: Store) -> StoredValue:
-        return cls(StoredObject.put(store, pack(value)), Summary.of(value))
+        return cls(StoredObject.put(store, pack(value)), ValueHeader.of(value))
 
     def fetch(self) -> Any:
         with unpickling([self.stored]):
