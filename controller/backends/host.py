@@ -115,8 +115,9 @@ class Host:
 
     def close(self, seconds: float) -> None:
         """Free the workers, which closes their files. Their tasks get `seconds` to end."""
-        if self._loop is not None:
-            self._loop.close(seconds)
+        if loop := self._loop:
+            self._loop = None
+            loop.close(seconds)
         # A worker that is in a cycle, or that someone still holds, is not freed yet.
         for worker in self.workers.values() if seconds else ():
             flush([*vars(worker).values()])
