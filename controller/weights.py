@@ -35,7 +35,7 @@ class Weights(Mapping[str, Tensor], ByReference):
 
     def __getitem__(self, name: str) -> Tensor:
         """The whole tensor, on the CPU. It is the caller's own, and is put together anew."""
-        return self._read([(name, whole(self._family(name).shape))])[0]
+        return self._read([(name, whole(self._family_of[name].shape))])[0]
 
     def get_slice(self, name: str) -> TensorSlice:
         """A tensor that is read only where it is indexed, as in safetensors.
@@ -63,14 +63,14 @@ class Weights(Mapping[str, Tensor], ByReference):
                 f"load_into takes a dict of tensors, not a {type(state_dict).__name__}. "
                 "Pass model.state_dict()."
             )
-        places, layouts = self._places, Layouts()
-        if strict and places.keys() != state_dict.keys():
+        families, members, layouts = self._family_of, self._member_of, Layouts()
+        if strict and families.keys() != state_dict.keys():
             raise _other_names(self, state_dict)
         wanted: dict[tuple[Family, int], Wanted] = {}
         for name, target in state_dict.items():
-            if name not in places:
+            if (family := families.get(name)) is None:
                 continue
-            (family, member), (local, layout) = places[name], layouts.of(name, target)
+            local, layout = layouts.of(name, target)
             if layout.shape != family.shape:
                 raise DataProtoError(
                     f"Cannot load {name!r}: the weights have shape {family.shape}, and the "
@@ -82,7 +82,7 @@ class Weights(Mapping[str, Tensor], ByReference):
                 )
             if (alike := wanted.get((family, id(layout)))) is None:
                 alike = wanted[family, id(layout)] = Wanted(family, layout.box, [], [])
-            alike.members.append(member)
+            alike.members.append(members[name])
             alike.targets.append(local)
         self._reader.fill(each for each in wanted.values() if each.targets[0].numel())
 
@@ -101,7 +101,7 @@ class Weights(Mapping[str, Tensor], ByReference):
         return len(self._names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self._family_of
 
     # A mapping would compare itself by reading every tensor.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -114,25 +114,22 @@ class Weights(Mapping[str, Tensor], ByReference):
         return f"<Weights of {self._reader.method}: {len(self)} tensors, {size / 1e6:,.1f} MB>"
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[Family, int]]:
-        return {
-            name: (family, member)
-            for family in self._families
-            for member, name in enumerate(family.names)
-        }
+    def _family_of(self) -> dict[str, Family]:
+        return {name: family for family in self._families for name in family.names}
 
-    def _family(self, name: str) -> Family:
-        return self._places[name][0]
+    @functools.cached_property
+    def _member_of(self) -> dict[str, int]:
+        return {name: at for family in self._families for at, name in enumerate(family.names)}
 
     def _size(self, name: str) -> int:
-        family = self._family(name)
+        family = self._family_of[name]
         return math.prod(family.shape) * family.dtype.itemsize
 
     def _read(self, boxes: Sequence[tuple[str, Box]]) -> list[Tensor]:
         wanted: dict[tuple[Family, Box], Wanted] = {}
         tensors = []
         for name, box in boxes:
-            family, member = self._places[name]
+            family, member = self._family_of[name], self._member_of[name]
             tensors.append(torch.empty(shape_of(box), dtype=family.dtype, device="cpu"))
             alike = wanted.setdefault((family, box), Wanted(family, box, [], []))
             alike.members.append(member)
@@ -143,14 +140,14 @@ class Weights(Mapping[str, Tensor], ByReference):
     def _tensors(self) -> Iterator[Tensor]:
         """Small tensors are read together, since each read of another node is a round trip."""
         for names in in_batches(self._names, self._size):
-            yield from self._read([(name, whole(self._family(name).shape)) for name in names])
+            yield from self._read([(name, whole(self._family_of[name].shape)) for name in names])
 
 
 class TensorSlice:
     """What `Weights.get_slice` returns."""
 
     def __init__(self, weights: Weights, name: str) -> None:
-        self._weights, self._name, self._shape = weights, name, weights._family(name).shape
+        self._weights, self._name, self._shape = weights, name, weights._family_of[name].shape
 
     def get_shape(self) -> list[int]:
         return list(self._shape)

@@ -1,7 +1,6 @@
 """Which elements of a tensor a rank holds, and where two such boxes meet."""
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,11 +35,11 @@ class Layouts:
             raise DataProtoError(
                 f"{name!r} is a {type(tensor).__name__}, but weights are tensors. Leave it out."
             )
-        local, is_plain = tensor, not is_dtensor(tensor)
-        if is_plain:
+        local = getattr(tensor, "_local_tensor", tensor)  # Only a `DTensor` has one.
+        if is_plain := local is tensor:
             key: Any = tensor.shape
         else:
-            local, spec = tensor._local_tensor, tensor._spec  # type: ignore[attr-defined]
+            spec = tensor._spec  # type: ignore[attr-defined]
             key = spec.shape, local.shape, spec.placements, spec.mesh
         if local.is_meta or local.layout is not torch.strided:
             raise DataProtoError(
@@ -51,11 +50,6 @@ class Layouts:
             layout = Layout(tuple(key), whole(key)) if is_plain else _layout_of(name, tensor)
             self._known[key] = layout
         return local, layout
-
-
-def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # It takes a second to import.
-    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
 
 
 def whole(shape: Shape) -> Box:

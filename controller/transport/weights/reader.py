@@ -16,9 +16,9 @@ from torch import Tensor
 from controller.errors import WorkerDiedError
 from controller.transport.packet import Packed, borrowed, pack
 from controller.transport.store import Handle, Node, Store
-from controller.transport.weights.geometry import Box, Slices, overlap, shape_of
+from controller.transport.weights.geometry import Box, Slices, overlap, shape_of, volume
 from controller.transport.weights.index import ChunkKey, Family
-from controller.transport.weights.writer import CHUNK_BYTES
+from controller.transport.weights.writer import CHUNK_BYTES, SMALL_BYTES
 
 T = TypeVar("T")
 
@@ -39,6 +39,23 @@ class Wanted(NamedTuple):
     members: list[int]
     targets: list[Tensor]
 
+    @property
+    def size_of_each(self) -> int:
+        return volume(self.box) * self.family.dtype.itemsize
+
+    def is_scattered(self) -> bool:
+        """Whether it is many small tensors, each of which lies in several shards."""
+        if len(self.members) == 1 or not 0 < self.size_of_each < SMALL_BYTES:
+            return False
+        return sum(overlap(each.box, self.box) is not None for each in self.family.shards) > 1
+
+    def in_parts(self) -> Iterator[Wanted]:
+        """Each is no larger than a chunk."""
+        step = CHUNK_BYTES // self.size_of_each
+        for start in range(0, len(self.members), step):
+            part = slice(start, start + step)
+            yield self._replace(members=self.members[part], targets=self.targets[part])
+
 
 class _Selection(NamedTuple):
     """The same elements of some tensors of one stack."""
@@ -50,7 +67,7 @@ class _Selection(NamedTuple):
 
 class _Copy(NamedTuple):
     source: _Selection
-    targets: list[Tensor]
+    targets: list[Tensor] | Tensor  # A tensor is a stack of them.
     into: Slices | None  # None is all of each target.
     size: int  # in bytes
 
@@ -77,21 +94,42 @@ class Reader:
         store = self.store.for_workers({chunk.node for chunk in self.chunks.values()})
         return Reader, (store, self.chunks, self.method, self.identity)
 
+    # In this mode a copy may go into a parameter, and into a tensor that was made in this mode.
+    @torch.inference_mode()
     def fill(self, wanted: Iterable[Wanted]) -> None:
+        direct: list[Wanted] = []
+        scattered: list[Wanted] = []
+        for each in wanted:
+            if each.is_scattered():
+                scattered += each.in_parts()
+            else:
+                direct.append(each)
+        self._fill((each, each.targets) for each in direct)
+        # A view costs more than a small tensor's bytes, so these are first put together as stacks.
+        for batch in in_batches(scattered, lambda each: len(each.members) * each.size_of_each):
+            stacks = [
+                torch.empty(len(members), *shape_of(box), dtype=family.dtype, device="cpu")
+                for family, box, members, _ in batch
+            ]
+            self._fill(zip(batch, stacks))
+            for each, stack in zip(batch, stacks):
+                _copy_each(stack, each.targets, None)
+
+    def _fill(self, wanted: Iterable[tuple[Wanted, list[Tensor] | Tensor]]) -> None:
         windows = list(in_batches(self._reads(wanted), lambda read: read.size))
         try:
-            arrivals = map(self._request, windows)
+            arrivals: Iterable[Any] = itertools.chain(map(self._request, windows), [None])
             # `pairwise` looks ahead, so the next window travels while this one is copied.
-            for window, (arrived, _) in zip(windows, itertools.pairwise(_then_none(arrivals))):
+            for window, (arrived, _) in zip(windows, itertools.pairwise(arrivals)):
                 for read, packed in zip(window, arrived()):
                     _copy(read, packed)
         except WorkerDiedError as error:
             message = f"The weights of {self.method} were lost with a node. Make the call again."
             raise WorkerDiedError(message, (), self.method, error.remote_traceback) from error
 
-    def _reads(self, wanted: Iterable[Wanted]) -> Iterator[_Read]:
+    def _reads(self, wanted: Iterable[tuple[Wanted, list[Tensor] | Tensor]]) -> Iterator[_Read]:
         copies: dict[ChunkKey, list[_Copy]] = {}
-        for family, box, members, targets in wanted:
+        for (family, box, members, _), targets in wanted:
             for shard in family.shards:
                 if (common := overlap(shard.box, box)) is not None:
                     elements, into = common
@@ -131,25 +169,29 @@ def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list
         yield batch
 
 
-def _then_none(items: Iterable[T]) -> Iterator[Any]:
-    return itertools.chain(items, [None])
-
-
-# In this mode a copy may go into a parameter, and into a tensor that an engine made in this mode.
-@torch.inference_mode()
 def _copy(read: _Read, packed: Packed) -> None:
     stacks, _ = borrowed(packed)
     for number, (source, targets, into, _) in enumerate(read.copies):
-        found = stacks[number].unbind() if read.is_cut else _selected(stacks, source)
-        for target, values in zip(targets, found):
+        _copy_each(stacks[number] if read.is_cut else _selected(stacks, source), targets, into)
+
+
+def _copy_each(stack: Tensor, targets: list[Tensor] | Tensor, into: Slices | None) -> None:
+    if isinstance(targets, Tensor):
+        targets[:, *(into or ())].copy_(stack)
+    else:
+        for target, values in zip(targets, stack.unbind()):
             (target if into is None else target[into]).copy_(values)
 
 
-def _selected(stacks: Sequence[Tensor], selection: _Selection) -> list[Tensor]:
-    stack = stacks[selection.stack][:, *selection.elements]
-    return [stack[position] for position in selection.positions]
+def _selected(stacks: Sequence[Tensor], selection: _Selection) -> Tensor:
+    """As a stack. It is a view if the positions are evenly spaced, as a model's layers are."""
+    stack, positions = stacks[selection.stack][:, *selection.elements], selection.positions
+    step = max(positions[1] - positions[0], 1) if len(positions) > 1 else 1
+    if positions == list(range(positions[0], positions[-1] + 1, step)):
+        return stack[positions[0] : positions[-1] + 1 : step]
+    return torch.stack([stack[position] for position in positions])
 
 
 def _cut(selections: Sequence[_Selection], packed: Packed) -> Packed:
     stacks, _ = borrowed(packed)
-    return pack([torch.stack(_selected(stacks, each)) for each in selections])
+    return pack([_selected(stacks, each) for each in selections])

@@ -17,8 +17,8 @@ from controller.transport.packet import Packed, pack
 from controller.transport.weights.geometry import Box, Layout, Layouts, Shape, slabs
 from dataproto import DataProtoError
 
-CHUNK_BYTES = 32 << 20
-_SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
+CHUNK_BYTES = 24 << 20  # glibc reuses blocks of under 32 MiB, and maps larger ones afresh.
+SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
 _SAMPLES = 1024
 
 
@@ -63,26 +63,27 @@ class Writer:
         self._waiting: dict[Any, _Stack] = {}
         self._waiting_bytes = 0
         self._sizes: list[int] = []
-        self._by_address: dict[int, tuple[str, Tensor, Layout]] = {}
+        self._layouts = Layouts()
+        self._by_address: dict[int, str] = {}
         self._ties: dict[str, list[str]] = {}
 
     def chunks(self, result: Any) -> Iterator[Packed]:
         """Each may share memory with the tensors, so store it before asking for the next."""
         # An iterator may write its next tensor over its last, or give it the same address.
-        layouts, is_stable = Layouts(), isinstance(result, dict)
+        is_stable = isinstance(result, dict)
         for name, value in _pairs(result):
             if name in self._names:
                 raise DataProtoError(f"The weights have two tensors named {name!r}.")
             self._names[name] = None
-            local, layout = layouts.of(name, value)
+            local, layout = self._layouts.of(name, value)
             size = local.nbytes
             if layout.is_replica or not size:
                 _stack_in(self._unstored, (id(layout), local.dtype), layout, local).names.append(
                     name
                 )
-            elif is_stable and self._is_tied(name, local, layout):
-                pass
-            elif size < _SMALL_BYTES:
+            elif is_stable and (first := self._tied_to(name, local, layout, result)):
+                self._ties.setdefault(first, []).append(name)
+            elif size < SMALL_BYTES:
                 if self._waiting_bytes + size > CHUNK_BYTES:
                     yield self._chunk()
                 self._add((id(layout), local.dtype, local.device), name, local, layout, is_stable)
@@ -108,14 +109,12 @@ class Writer:
         ]
         return Manifest(list(self._names), [*self._entries, *tied, *unstored], self._sizes)
 
-    def _is_tied(self, name: str, local: Tensor, layout: Layout) -> bool:
-        first, other, its_layout = self._by_address.setdefault(
-            local.data_ptr(), (name, local, layout)
-        )
-        if first is name or its_layout != layout or not _is_same_view(local, other):
-            return False
-        self._ties.setdefault(first, []).append(name)
-        return True
+    def _tied_to(self, name: str, local: Tensor, layout: Layout, result: Any) -> str | None:
+        """The earlier name of the same tensor, if it has one."""
+        if (first := self._by_address.setdefault(local.data_ptr(), name)) is name:
+            return None
+        other, its_layout = self._layouts.of(first, result[first])
+        return first if its_layout == layout and _is_same_view(local, other) else None
 
     def _add(self, key: Any, name: str, local: Tensor, layout: Layout, is_stable: bool) -> None:
         if not is_stable or type(local) not in _PLAIN:
@@ -145,13 +144,18 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def _pairs(result: Any) -> Iterator[tuple[str, Any]]:
     expected = "Return a dict of tensors, an iterator of (name, tensor), or None."
+    if isinstance(result, dict) and set(map(type, result)) <= {str}:
+        return iter(result.items())
     pairs = result.items() if isinstance(result, Mapping) else () if result is None else result
     if not isinstance(pairs, Iterable):
         raise DataProtoError(f"A {type(result).__name__} cannot be weights. {expected}")
-    for pair in pairs:
+
+    def checked(pair: Any) -> tuple[str, Any]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise DataProtoError(f"Each of the weights needs a string as its name. {expected}")
-        yield pair  # type: ignore[misc]
+        return pair[0], pair[1]
+
+    return map(checked, pairs)
 
 
 def _stack_in(stacks: dict[Any, _Stack], key: Any, layout: Layout, local: Tensor) -> _Stack:
