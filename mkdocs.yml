@@ -14,6 +14,7 @@ nav:
       - workers.md
       - queues.md
       - streams.md
+      - weights.md
       - training.md
       - from-verl.md
       - performance.md
