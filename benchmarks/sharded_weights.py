@@ -13,8 +13,7 @@ Private memory is each process's `RssAnon`, sampled every millisecond over the f
 
 Bytes are counted as in `benchmarks.hosts`. Each host has one rank of each group, and a store of
 200 MB, which is half the model. The least is the size of the elements that a rank needs from the
-other host. Then four receivers, two on each host, all read the same half of a smaller model, which
-should cross once.
+other host. Then all four processes read the same half of a smaller model, which should cross once.
 """
 
 import io
@@ -120,10 +119,8 @@ class Rank(Worker):
             if not tensor.to_local().equal(whole.chunk(2, number % 2)[self.rank]):
                 raise AssertionError(f"Tensor {number} is not the learner's")
 
-
-class Replica(Worker):
     @register(Dispatch.WEIGHTS)
-    def weights(self) -> dict[str, Tensor]:
+    def unsharded(self) -> dict[str, Tensor]:
         return {str(n): values(n, 1000, 0) for n in range(10) if self.rank == 0}
 
     @register(Dispatch.ONE_TO_ALL)
@@ -211,8 +208,13 @@ def on_two_hosts() -> None:
         sync = lambda: receiver.load("dense", learner.weights.submit("dense"))  # noqa: E731
         compare("resharded weights", sync, DENSE_BYTES / 4)
         receiver.check("dense", version=1)
-    with WorkerGroup(Replica, 4) as group:
-        compare("one slice for two replicas", lambda: group.load_half(group.weights.submit()), 20e6)
+
+        def read_twice() -> None:
+            weights = learner.unsharded.submit()
+            for group in (learner, receiver):
+                group.load_half(weights)
+
+        compare("one slice for two readers", read_twice, 20e6)
 
 
 def between_hosts() -> None:
