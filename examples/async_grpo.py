@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from controller import Dispatch, Execute, Stream, Worker, WorkerGroup, register
+from controller import Dispatch, Stream, Worker, WorkerGroup, register
 from dataproto import DataProto, reduce_metrics
 
 
@@ -19,9 +19,10 @@ class Generator(Worker):
         await asyncio.sleep(random.lognormvariate(-5, 1))  # A few answers take far longer.
         return DataProto({"answer": torch.rand(8) < self.logit.sigmoid()})  # a group of eight
 
+    # A replacement worker repeats only the last call, so all the weights go in one.
     @register(Dispatch.ONE_TO_ALL, replay=True)
-    def load(self, logit):
-        self.logit = logit
+    def load(self, weights):
+        self.logit = weights["logit"]
 
 
 class Verifier(Worker):
@@ -42,9 +43,9 @@ class Learner(Worker):
         self.logit = self.logit + 2 * (data.batch["advantage"] * slope).mean()
         return DataProto(metrics={"max_staleness": data.batch["staleness"].max()})
 
-    @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
+    @register(Dispatch.WEIGHTS)
     def weights(self):
-        return self.logit
+        return {"logit": self.logit}
 
 
 def rollout(prompt):
