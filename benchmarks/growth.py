@@ -14,7 +14,7 @@ import torch
 from benchmarks.balance import ROWS_A_RANK, log_normal
 from benchmarks.measuring import columns, race, show, target
 from benchmarks.ours import OurWorker
-from controller import WorkerGroup
+from controller import DataProtoFuture, Stream, WorkerGroup
 from dataproto import DataProto, reduce_metrics
 
 ROUNDS = 7
@@ -44,6 +44,17 @@ def balanced_calls(ranks: int, calls: int) -> Callable[[], Any]:
     return job
 
 
+def batches_out_of_order(batch_size: int) -> Callable[[], Any]:
+    """Three batches of finished units, so that the time is the stream's own."""
+    unit = DataProtoFuture.concat([DataProto({"x": torch.zeros(1)})])
+
+    def job() -> Any:
+        with Stream(lambda i: i, lambda i: unit, batch_size, ahead=2, max_staleness=4) as stream:
+            return [next(stream) for _ in range(3)]
+
+    return job
+
+
 def peak_bytes(job: Callable[[], Any]) -> int:
     """Of Python's and NumPy's allocations, which hold the serialized rows and the metrics."""
     tracemalloc.start()
@@ -65,3 +76,6 @@ def run() -> None:
         jobs = {"100 ranks": balanced_calls(100, calls), "1,000": balanced_calls(1000, calls)}
         show(what, times := race(jobs, ROUNDS))
         target(f"ten times the ranks, {what}", times["1,000"] / times["100 ranks"], most=13)
+    jobs = {"100 units": batches_out_of_order(100), "1,000": batches_out_of_order(1000)}
+    show("a stream with max_staleness above ahead", times := race(jobs, ROUNDS))
+    target("ten times the units a batch", times["1,000"] / times["100 units"], most=13)

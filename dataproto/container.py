@@ -593,7 +593,7 @@ class DataProto:
             data._shard = shard.for_join(shards)
         return data
 
-    def _fields(self) -> storage.Fields:
+    def _fields(self) -> storage.Saved:
         meta_info = dict(self.meta_info)
         return self.batch, self.non_tensor_batch, meta_info, self._metrics, self._row_mask
 

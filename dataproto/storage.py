@@ -16,13 +16,13 @@ from dataproto.errors import DataProtoError
 from dataproto.metrics.record import Metrics
 
 # batch, non_tensor_batch, meta_info, metrics, and the row mask if any row is filler
-Fields = tuple[Any, dict[str, Any], dict[str, Any], Metrics, Tensor | None]
+Saved = tuple[Any, dict[str, Any], dict[str, Any], Metrics, Tensor | None]
 
 VERSION = 2  # the newest that can be read; a batch is saved in the oldest that holds it
 _NAMES = ("batch", "non_tensor_batch", "meta_info", "metrics", "row_mask")
 
 
-def save(path: str | os.PathLike[str], fields: Fields) -> None:
+def save(path: str | os.PathLike[str], fields: Saved) -> None:
     writer = plain.Writer()
     layout = {name: writer.node(value, name=name) for name, value in zip(_NAMES, fields)}
     tensors = {
@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], fields: Fields) -> None:
             raise OSError(f"Cannot write {path}: {error}") from error
 
 
-def load(path: str | os.PathLike[str], allow_pickle: bool) -> Fields:
+def load(path: str | os.PathLike[str], allow_pickle: bool) -> Saved:
     with Path(path).open("rb") as file:
         start = file.read(9)
     try:
@@ -69,7 +69,7 @@ def load(path: str | os.PathLike[str], allow_pickle: bool) -> Fields:
         ) from error
 
 
-def _load_safetensors(path: str | os.PathLike[str], allow_pickle: bool) -> Fields:
+def _load_safetensors(path: str | os.PathLike[str], allow_pickle: bool) -> Saved:
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != "dataproto":

@@ -3,6 +3,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from controller.runtime import Runtime
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -18,6 +20,22 @@ def pytest_collection_modifyitems(items):
     """Tests that start a Ray of their own come last, so that the shared one starts once."""
     alone = {item.module for item in items if "no_shared_ray" in item.fixturenames}
     items.sort(key=lambda item: item.module in alone)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keep `-m "not ray"` quick: a test without that mark may start no group on Ray."""
+    start = Runtime._start
+
+    def start_if_local(runtime):
+        if runtime._group.has_processes:
+            pytest.fail("This test starts a group on Ray. Mark it @pytest.mark.ray.")
+        start(runtime)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("ray"):
+            patch.setattr(Runtime, "_start", start_if_local)
+        return (yield)
 
 
 @pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.ray)])

@@ -13,7 +13,7 @@ import numpy as np
 
 from controller.call.fallback import fall_back
 from controller.call.plan import Plan
-from controller.call.result import Finished, Outcome, Reader
+from controller.call.result import Finished, Outcome, ResultReader
 from controller.call.spec import Submitted
 from controller.scheduling.faults import Fault
 from controller.scheduling.outages import outages_of
@@ -39,7 +39,7 @@ class Call(Watchable):
         # Written by the threads that use its future:
         self.dependents: list[weakref.ref[Call]] = []
         self.is_read = False
-        self._reader = Reader()
+        self._reader = ResultReader()
 
     # On the scheduler's thread
 

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     unplanned: Submitted | None  # of a `replay` call with no plan, for `restart` to make again
 
 
-class Reader:
+class ResultReader:
     """Turns answers into results, each once: that unpickles, and gives metrics their identity."""
 
     __slots__ = ("_error", "_lock", "_result", "_returned")
