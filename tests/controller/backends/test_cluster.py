@@ -92,7 +92,7 @@ class TestTwoNodes:
         [(3, {"cpus": 1}, "3 CPU in all.* has 2 CPU"), (1, {"gpus": 3}, "3 GPU.* 4 GPU on 2 node")],
     )
     def test_an_impossible_request_fails_without_waiting(self, second_node, size, asked, message):
-        with pytest.raises(ResourceError, match=f"never hold .*{message}"):
+        with pytest.raises(ResourceError, match=f"never hold .*{message}.*DATAPROTO_AUTOSCALING"):
             WorkerGroup(Probe, size, **asked)
         assert_nothing_is_left()
 

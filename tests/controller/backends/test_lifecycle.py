@@ -1,4 +1,4 @@
-"""The `Backend` protocol around a message: cancelling, stacks, deaths, replacement and stopping."""
+"""A backend around its messages: async workers, cancelling, stacks, deaths and stopping."""
 
 import asyncio
 import atexit
@@ -21,7 +21,7 @@ from controller.backends.local import LocalBackend
 from controller.backends.stacks import IDLE
 from controller.transport.messages import Cause
 from dataproto import DataProto
-from tests.controller.backends.watching import Watched, eventually, is_gone
+from tests.controller.backends.watching import Watched, eventually, is_gone, start_descendants
 from tests.controller.probe import wait_for
 
 
@@ -247,15 +247,6 @@ def test_printed_lines_carry_the_class_and_rank(on_ray, plain, capfd):
     assert "(Plain rank=1 pid=" in next(s for s in "".join(seen).splitlines() if "I am b" in s)
 
 
-def start_descendants(worker):
-    """A child; an orphan in a session of its own; and an orphan with no environment."""
-    pids = [subprocess.Popen(["sleep", "600"]).pid]
-    for options in ({"start_new_session": True}, {"env": {}}):
-        orphan = "/bin/sleep 600 >/dev/null & echo $!"
-        pids.append(int(subprocess.check_output(orphan, shell=True, **options)))
-    return pids
-
-
 def test_a_death_tells_what_had_begun_and_takes_the_descendants(on_ray, plain, tmp_path):
     def die_once(worker):
         if not (tmp_path / "died").exists():
@@ -285,11 +276,13 @@ def leave_things_unfinished(worker, folder):
         time.sleep(0.5)
         child.communicate(b"child")
 
-    worker.log = gzip.open(folder / "log", "wt")  # noqa: SIM115
+    worker.log = open(folder / "log", "w")  # noqa: SIM115
     worker.log.write("log")
+    worker.itself = worker
     if "RANK" not in os.environ:
         return []
-    worker.itself = worker
+    worker.zipped = gzip.open(folder / "zipped", "wt")  # noqa: SIM115
+    worker.zipped.write("zipped")
     KEPT.append(open(folder / "global", "w"))  # noqa: SIM115
     KEPT[-1].write("global")
     child = subprocess.Popen(f"cat > {folder}/child", shell=True, stdin=subprocess.PIPE)
@@ -299,6 +292,10 @@ def leave_things_unfinished(worker, folder):
     worker.pool.submit(int)
     dcp.async_save({"w": torch.arange(10**6)}, storage_writer=SlowWriter(folder / "checkpoint"))
     return [os.getpid(), *start_descendants(worker)]
+
+
+async def begin_a_task(worker, folder):
+    worker.task = asyncio.create_task(wait_for_ever(worker, folder))
 
 
 class SlowWriter(dcp.FileSystemWriter):
@@ -312,9 +309,14 @@ class SlowWriter(dcp.FileSystemWriter):
 def test_close_leaves_whole_files_and_no_process(backend, cls, tmp_path, caplog):
     with WorkerGroup(cls, 1, backend=backend) as group:
         [pids] = group.run(leave_things_unfinished, tmp_path)
-    assert gzip.decompress((tmp_path / "log").read_bytes()) == b"log"
+        if cls is Engine:
+            group.wait(begin_a_task, tmp_path)
+            wait_for(tmp_path / "begun")
+    assert (tmp_path / "tidied").exists() == (cls is Engine)
+    assert (tmp_path / "log").read_text() == "log"
     assert all(map(is_gone, pids)) and "did not exit" not in caplog.text
     if backend == "ray":
+        assert gzip.decompress((tmp_path / "zipped").read_bytes()) == b"zipped"
         for name in ("global", "child", "atexit"):
             assert (tmp_path / name).read_text() == name
         loaded = {"w": torch.zeros(10**6, dtype=torch.int64)}
@@ -322,25 +324,18 @@ def test_close_leaves_whole_files_and_no_process(backend, cls, tmp_path, caplog)
         assert loaded["w"].equal(torch.arange(10**6))
 
 
-def test_close_ends_an_async_workers_own_tasks(backend, tmp_path):
-    async def begin(worker):
-        worker.task = asyncio.create_task(wait_for_ever(worker, tmp_path))
+def test_stop_kills_the_busy_at_once_and_the_slow_when_the_time_is_up(
+    on_ray, plain, tmp_path, caplog
+):
+    """It is the last to use `plain`."""
 
-    with WorkerGroup(Engine, 1, backend=backend) as group:
-        group.wait(begin)
-        wait_for(tmp_path / "begun")
-    assert (tmp_path / "tidied").exists()
-
-
-def test_stop_kills_the_busy_at_once_and_the_slow_when_the_time_is_up(on_ray, tmp_path, caplog):
     def linger(worker):
         atexit.register(time.sleep, 600)
         atexit.register((tmp_path / str(worker.rank)).touch)
         return [os.getpid(), *start_descendants(worker)]
 
-    with Watched(WorkerGroup(Plain, 2)) as watched:
-        families = watched.group.run(linger)
-        watched.backend.stop({0}, 1)
-        assert all(is_gone(pid) for family in families for pid in family)
+    families = plain.group.run(linger)
+    plain.backend.stop({0}, 1)
+    assert all(is_gone(pid) for family in families for pid in family)
     assert os.listdir(tmp_path) == ["1"]
     assert "rank 1 of Plain did not exit within 1 s" in caplog.text

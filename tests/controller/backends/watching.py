@@ -1,6 +1,7 @@
 """A group's backend, with a record of what passes through it."""
 
 import contextlib
+import subprocess
 import time
 
 import psutil
@@ -45,6 +46,15 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "It never came true."
         time.sleep(0.02)
+
+
+def start_descendants(worker):
+    """A child; an orphan in a session of its own; and an orphan with no environment."""
+    pids = [subprocess.Popen(["sleep", "600"]).pid]
+    for options in ({"start_new_session": True}, {"env": {}}):
+        orphan = "/bin/sleep 600 >/dev/null & echo $!"
+        pids.append(int(subprocess.check_output(orphan, shell=True, **options)))
+    return pids
 
 
 def is_gone(pid):

@@ -1,0 +1,139 @@
+"""Workers on other nodes than the driver's, and nodes that come and go."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import ray
+import torch
+
+from controller import Dispatch, Worker, WorkerGroup, register
+from controller.backends.protocol import Placement
+from controller.backends.ray.backend import RayBackend
+from controller.backends.ray.store import RayStore
+from tests.controller.backends.test_cluster import quiet_cluster
+from tests.controller.backends.watching import Watched, eventually, is_gone, start_descendants
+from tests.controller.probe import Probe, wait_for
+from tests.dataproto.test_container import tensors
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("no_shared_ray")]
+
+
+class Movable(Worker):
+    def __init__(self, folder):
+        (folder / f"building {self.rank}").touch()
+        wait_for(folder / "build")
+
+    @register(Dispatch.ONE_TO_ALL)
+    def run(self, function):
+        return function(self)
+
+    @register(Dispatch.queue(retries=1))
+    def piece(self, data, path):
+        (path.parent / f"running {self.rank}").touch()
+        wait_for(path)
+        return data
+
+
+def place(worker):
+    return ray.get_runtime_context().get_node_id(), os.getpid()
+
+
+def cutters():
+    actors = ray._private.state.actors().values()
+    alive = [a for a in actors if a["ActorClassName"] == "Cutter" and a["State"] != "DEAD"]
+    return len(alive)
+
+
+@pytest.fixture(scope="class")
+def cluster():
+    with quiet_cluster() as cluster:
+        yield cluster
+
+
+class TestNodesThatComeAndGo:
+    def test_a_group_waits_for_a_node_and_then_leaves_it_idle(self, cluster, monkeypatch):
+        monkeypatch.setenv("DATAPROTO_AUTOSCALING", "1")
+        backend = RayBackend(Placement(1, gpus=1), {})
+        store: RayStore = backend.store
+        store.attach("another group", [store.node])
+        with ThreadPoolExecutor(1) as thread:
+            starting = thread.submit(backend.start, {"": Probe}, 90)
+            eventually(lambda: "to hold 1 workers of 1 GPU each" in (backend.waiting_for or ""))
+            node = cluster.add_node(num_cpus=0, num_gpus=1)
+            starting.result()
+        assert backend.waiting_for is None and backend.nodes == [node.node_id]
+        assert cutters() == 2
+        backend.stop()
+        eventually(lambda: cutters() == 1, 60)
+        store.detach("another group")
+        cluster.remove_node(node)
+
+    def test_a_group_that_reserves_nothing_outlives_a_far_worker_and_its_node(
+        self, cluster, tmp_path, monkeypatch
+    ):
+        node = cluster.add_node(num_cpus=1)
+        backends, start = [], RayBackend.start
+        monkeypatch.setattr(RayBackend, "start", lambda *a: backends.append(a[0]) or start(*a))
+        with ThreadPoolExecutor(1) as thread:
+            starting = thread.submit(WorkerGroup, Movable, 2, args=[tmp_path])
+            wait_for(tmp_path / "building 0"), wait_for(tmp_path / "building 1")
+            texts = backends[0].stacks([0, 1], 30)
+            (tmp_path / "build").touch()
+        assert all("in __init__" in text.splitlines()[0] for text in texts.values())
+
+        with Watched(starting.result()) as watched:
+            group, backend, rows = watched.group, watched.backend, tensors(x=torch.arange(2))
+            far = backend.nodes.index(node.node_id)
+            family = group.run(start_descendants)[far]
+            os.kill(backend.pids[far], signal.SIGKILL)
+            assert group.piece(rows, tmp_path / "build").batch["x"].tolist() == [0, 1]
+            assert [each.had_begun for each in watched.failures] == [False]
+            assert all(map(is_gone, family)) and group.run(place)[far][0] == node.node_id
+
+            watched.failures.clear()
+            (tmp_path / f"running {far}").unlink(missing_ok=True)
+            running = group.piece.submit(rows, tmp_path / "go")
+            wait_for(tmp_path / f"running {far}")
+            cluster.remove_node(node, allow_graceful=False)
+            eventually(lambda: watched.failures, 60)
+            (tmp_path / "go").touch()
+            assert running.get(60).batch["x"].tolist() == [0, 1]
+            assert [each.had_begun for each in watched.failures] == [False]
+            assert group.run(place) == list(zip([cluster.head_node.node_id] * 2, backend.pids))
+            assert backend.nodes == [cluster.head_node.node_id] * 2
+
+
+SCRIPT = """
+import os, subprocess
+from controller import Dispatch, Worker, WorkerGroup, register
+
+class Here(Worker):
+    @register(Dispatch.ONE_TO_ALL)
+    def write(self):
+        with open("child", "w") as file:
+            file.write(str(subprocess.Popen(["sleep", "600"]).pid))
+
+group = WorkerGroup(Here, 1)
+group.write()
+"""
+
+
+def test_under_uv_run_workers_are_in_the_drivers_folder_and_end_with_it(tmp_path):
+    """Ray knows `uv run` by the command line of an ancestor, which a shell can have too."""
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "run").write_text(f'"{sys.executable}" "$1"; exit $?')
+    paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = ["uv", "run", "script.py"]
+    subprocess.run(
+        command, executable="bash", cwd=tmp_path, env=os.environ | paths, check=True, timeout=120
+    )
+    child = int((tmp_path / "child").read_text())
+    try:
+        eventually(lambda: is_gone(child), 10)
+    finally:
+        if not is_gone(child):
+            os.kill(child, signal.SIGKILL)
