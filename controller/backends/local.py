@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -97,12 +97,11 @@ class LocalBackend:
             texts[rank] = stacks.describe(*self._hosts[rank].stacks())
         return texts
 
-    def stop(self, busy: Set[int] = frozenset(), seconds: float = 0) -> None:
+    def stop(self, seconds: float) -> None:
         waiting.unattended.discard(self)
         deadline = time.monotonic() + seconds
         for rank, host in enumerate(self._hosts):
-            is_busy = rank in busy or rank == self._running
-            host.close(0 if is_busy else max(deadline - time.monotonic(), 0))
+            host.close(0 if rank == self._running else max(deadline - time.monotonic(), 0))
 
     def _serve_first(self) -> None:
         """Wherever an interrupt falls, the message is either still queued or has been answered."""

@@ -1,6 +1,6 @@
 """What a group needs of the place where its workers run."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -67,9 +67,9 @@ class Backend(Protocol):
         Any thread may ask. It returns within `seconds`, and disturbs no call.
         """
 
-    def stop(self, busy: Set[int] = frozenset(), seconds: float = 0) -> None:
+    def stop(self, seconds: float) -> None:
         """End the processes with their descendants, wait until they are gone, and free resources.
 
-        The `busy` ranks are killed at once, as is one that owes a reply and was not told to cancel
-        it. The others get `seconds` to exit as a Python program does.
+        A rank that owes a reply, and was not told to cancel it, is killed at once. The others get
+        `seconds` to exit as a Python program does.
         """

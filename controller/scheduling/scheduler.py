@@ -208,7 +208,7 @@ class Scheduler:
         schedule.stop(reason, is_restart)
         if not was_stopped:
             sums.want(self, ())
-            self.backend.stop(seconds=seconds)
+            self.backend.stop(seconds)
 
     # Other threads
 

@@ -3,7 +3,7 @@
 import concurrent.futures
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -123,13 +123,13 @@ class RayBackend:
         texts = remote.ask_for_stacks(asked.values(), seconds)
         return {rank: texts[process] for rank, process in asked.items()}
 
-    def stop(self, busy: Set[int] = frozenset(), seconds: float = 0) -> None:
+    def stop(self, seconds: float) -> None:
         processes, reservation = self._processes, self._reservation
         self._reservation = None
         self._store.detach(self)
         try:
             if self._store.is_running:
-                self._end_actors(busy, min(seconds, _FOR_EVER))
+                self._end_actors(min(seconds, _FOR_EVER))
             concurrent.futures.wait(remote.end([*processes, *self._replaced], KILL_SECONDS))
         finally:
             self._processes, self._replaced = [], []
@@ -173,11 +173,11 @@ class RayBackend:
             self._nodes[rank], self._addresses[rank], _ = process.location
             self._pids[rank] = process.identity.pid
 
-    def _end_actors(self, busy: Set[int], seconds: float) -> None:
+    def _end_actors(self, seconds: float) -> None:
         """Kill the busy ones, and wait up to `seconds` for the others to exit."""
         deadline, exits, killed = time.monotonic() + seconds, {}, []
         for rank, process in enumerate(self._processes):
-            if seconds and process.identity and rank not in busy and not process.is_busy:
+            if seconds and process.identity and not process.is_busy:
                 exits[process.actor.dataproto_exit.remote()] = rank
             else:
                 ray.kill(process.actor)

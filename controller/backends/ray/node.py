@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 MARK = "DATAPROTO_PROCESS"  # A worker's descendants inherit this variable, which names its folder.
 BEGUN, REQUESTS, DUMPS = "begun", "requests", "dumps"  # the files in that folder

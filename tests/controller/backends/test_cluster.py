@@ -25,7 +25,7 @@ from tests.batches import assert_rows, make
 from tests.controller.probe import Probe, echo
 from tests.dataproto.test_container import tensors
 
-pytestmark = pytest.mark.usefixtures("no_shared_ray")
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("no_shared_ray")]
 
 
 @contextmanager

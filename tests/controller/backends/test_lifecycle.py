@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from controller import Dispatch, Worker, WorkerError, WorkerGroup, register
+from controller import Dispatch, Execute, Worker, WorkerError, WorkerGroup, register
 from controller.backends.local import LocalBackend
 from controller.backends.stacks import IDLE
 from controller.transport.messages import Cause
@@ -335,7 +335,8 @@ def test_stop_kills_the_busy_at_once_and_the_slow_when_the_time_is_up(
         return [os.getpid(), *start_descendants(worker)]
 
     families = plain.group.run(linger)
-    plain.backend.stop({0}, 1)
+    plain.group.run.options(execute_mode=Execute.RANK_ZERO).submit(lambda worker: time.sleep(600))
+    plain.group.close(timeout=1)
     assert all(is_gone(pid) for family in families for pid in family)
     assert os.listdir(tmp_path) == ["1"]
     assert "rank 1 of Plain did not exit within 1 s" in caplog.text

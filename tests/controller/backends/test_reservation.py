@@ -22,7 +22,7 @@ from controller.backends.ray import private
 from controller.backends.ray.reservation import Reservation
 from controller.backends.ray.start import quietly
 
-pytestmark = pytest.mark.usefixtures("no_shared_ray")
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("no_shared_ray")]
 
 
 class Placed(Worker):
