@@ -78,6 +78,7 @@ class Inbox:
         for chunk in self._writer.chunks(result):
             self.chunk_bytes += size_of(chunk)
             yield chunk
+            del chunk  # so that the next can have its memory
 
     def answer(self, result: Any) -> tuple[Header, Packed]:
         """What the driver is told of the result, and its body."""

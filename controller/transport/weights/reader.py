@@ -107,13 +107,16 @@ class Reader:
         self._fill((each, each.targets) for each in direct)
         # A view costs more than a small tensor's bytes, so these are first put together as stacks.
         for batch in in_batches(scattered, lambda each: len(each.members) * each.size_of_each):
-            stacks = [
-                torch.empty(len(members), *shape_of(box), dtype=family.dtype, device="cpu")
-                for family, box, members, _ in batch
-            ]
-            self._fill(zip(batch, stacks))
-            for each, stack in zip(batch, stacks):
-                _copy_each(stack, each.targets, None)
+            self._fill_through_stacks(batch)
+
+    def _fill_through_stacks(self, batch: list[Wanted]) -> None:
+        stacks = [
+            torch.empty(len(members), *shape_of(box), dtype=family.dtype, device="cpu")
+            for family, box, members, _ in batch
+        ]
+        self._fill(zip(batch, stacks))
+        for each, stack in zip(batch, stacks):
+            _copy_each(stack, each.targets, None)
 
     def _fill(self, wanted: Iterable[tuple[Wanted, list[Tensor] | Tensor]]) -> None:
         windows = list(in_batches(self._reads(wanted), lambda read: read.size))
