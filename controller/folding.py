@@ -1,13 +1,16 @@
 """The stacks of many ranks in a few lines, with the odd one first."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from controller.backends.stacks import IDLE
 
-_FRAME, _SOURCE = '  File "', "    "
+_FRAME = '  File "'
+_INSTALLED = re.compile(r"/lib(64)?/python3")  # Python's own files, and packages
 _MOST_STACKS, _MOST_RANGES = 3, 6
+_LEAST_LINES = 8  # of a stack
 
 
 @dataclass
@@ -60,20 +63,13 @@ def as_text(folds: Sequence[Fold], lines: int) -> str:
 
 
 def shortened(stack: str, lines: int) -> str:
-    """Without its middle, since a stack begins at the user's method and ends where it waits."""
+    """A rank's text may hold several stacks, the rarest first. Each has an unindented heading."""
     if _length(stack) <= lines:
         return stack
-    frames: list[str] = []
-    for line in stack.splitlines():
-        if frames and line.startswith(_SOURCE):
-            frames[-1] += f"\n{line}"
-        else:
-            frames.append(line)
-    kept = max((lines - 1) // 2, 2)
-    first, last = frames[: kept - kept // 2], frames[-(kept // 2) :]
-    if len(frames) <= kept:
-        return stack
-    return "\n".join([*first, f"  ... {len(frames) - kept} more ...", *last])
+    sections = re.split(r"\n(?=\S)", stack)
+    shown = sections[: max(lines // _LEAST_LINES, 1)]
+    more = [f"and {len(sections) - len(shown)} more"] if len(shown) < len(sections) else []
+    return "\n".join([*(_with_fewer_frames(each, lines // len(shown)) for each in shown), *more])
 
 
 def name_ranges(ranks: Iterable[int]) -> str:
@@ -91,3 +87,18 @@ def name_ranges(ranks: Iterable[int]) -> str:
 
 def _length(text: str) -> int:
     return text.count("\n") + 1
+
+
+def _with_fewer_frames(stack: str, lines: int) -> str:
+    """Keep the user's method and where it waits. Then the user's own frames, innermost first."""
+    heading, *frames = (each.rstrip("\n") for each in re.split(f"(?={_FRAME})", stack))
+    ends = 0, len(frames) - 1
+    by_worth = sorted(
+        range(len(frames)), key=lambda n: (n not in ends, bool(_INSTALLED.search(frames[n])), -n)
+    )
+    kept = by_worth[: max((lines - 2) // 2, 3)]
+    parts = [heading] if heading else []
+    for is_kept, numbers in itertools.groupby(range(len(frames)), kept.__contains__):
+        run = [frames[n] for n in numbers]
+        parts += run if is_kept else [f"  ... {len(run)} more ..."]
+    return "\n".join(parts)

@@ -52,6 +52,7 @@ class GroupStatus:
     name: str
     ranks: list[RankStatus]
     condition: str | None = None  # Unless it simply runs, the words that follow its name.
+    is_surveyed: bool = False  # If not, what its ranks run and its calls are unknown.
     calls: list[CallStatus] = field(default_factory=list)  # that have not ended, in their order
     sessions: list[SessionStatus] = field(default_factory=list)
     stacks: list[Fold] = field(default_factory=list)

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 SURVEY_SECONDS = 3.0  # A scheduler may itself be taking stacks, for a timeout's error.
 STACK_SECONDS = 4.0
-BUSY = "has a scheduler whose thread is too busy to answer"
 
 streams: weakref.WeakKeyDictionary[Stream, None] = weakref.WeakKeyDictionary()
 
@@ -68,14 +67,13 @@ def survey(schedulers: Collection[Scheduler]) -> dict[Scheduler, GroupStatus]:
             found[scheduler] = answer.result()
         else:
             group = found[scheduler] = outline(scheduler)
-            group.condition = group.condition or BUSY
+            group.condition = group.condition or "has a scheduler that is too busy to answer"
     return found
 
 
 def add_stacks(scheduler: Scheduler, group: GroupStatus, ranks: Iterable[int] = ()) -> None:
     """Those of `ranks`, or else of all that may be busy."""
-    is_unknown = group.condition == BUSY or scheduler.schedule.stopped_because is not None
-    busy = (each.rank for each in group.ranks if each.running or is_unknown)
+    busy = (each.rank for each in group.ranks if each.running or not group.is_surveyed)
     if not scheduler.has_ended and (asked := list(ranks) or list(busy)):
         group.stacks = folding.fold(scheduler.backend.stacks(asked, STACK_SECONDS))
 

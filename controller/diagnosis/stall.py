@@ -157,9 +157,15 @@ class _Scene:
         sentence = f"{who} {'has' if is_one else 'have'} been in {what}"
         if not odd.has_frames:
             return f"{sentence}. {odd.stack}"
-        if peers := [r for each in others if each.is_in_collective for r in each.ranks]:
+        if not odd.is_in_collective and (
+            peers := [r for each in others if each.is_in_collective for r in each.ranks]
+        ):
             verb = "waits" if len(peers) == 1 else "wait"
             sentence += f", while {name_ranges(peers)} {verb} in a collective"
+        idle = [each.rank for each in group.ranks if not each.running]
+        if odd.is_in_collective and idle:
+            verb = "runs" if len(idle) == 1 else "run"
+            sentence += f", in a collective, while {name_ranges(idle)} {verb} nothing"
         return f"{sentence}."
 
 

@@ -45,6 +45,7 @@ class Survey:
 
     def group(self) -> GroupStatus:
         group = outline(self._scheduler)
+        group.is_surveyed = True
         for rank in group.ranks:
             self._fill_in(rank)
         group.calls = [self._call(state) for state in self._states]

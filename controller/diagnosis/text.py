@@ -28,7 +28,7 @@ def of_status(status: Status) -> str:
 
 def of_group(group: GroupStatus) -> str:
     lines = [f"{group.name} {group.condition}." if group.condition else f"{group.name}:"]
-    if any(rank.pid for rank in group.ranks):
+    if group.is_surveyed and any(rank.pid for rank in group.ranks):
         lines += _ranks(group.ranks)
     unsent = (call for call in group.calls if call.waits_for)
     lines += _rows(

@@ -23,14 +23,14 @@ class Stalls(logging.Handler):
     def emit(self, record):
         self.logged.put(record.getMessage())
 
-    def next(self, having=""):
-        """The first line and the whole of the next warning whose first line has these words."""
+    def next(self, having="", showing=""):
+        """The first line and the whole of the next warning that has these words in each."""
         while True:
             text = self.logged.get(timeout=60)
             print(text, end="\n\n")
             lines = text.splitlines()
             assert "could not be found" not in text
-            if lines[0].startswith("No progress for ") and having in lines[0]:
+            if lines[0].startswith("No progress for ") and having in lines[0] and showing in text:
                 assert len(lines) <= SCREEN
                 return lines[0], text
 

@@ -87,9 +87,7 @@ def test_an_episode_that_never_ends(stalls):
         return await lost_reply(prompt) if prompt.batch["id"] == 1 else prompt
 
     with Stream(prompts(4), episode, batch_size=2) as stream, meanwhile(next, stream):
-        text = ""
-        while "in lost_reply" not in text:  # It may be caught awake.
-            _, text = stalls.next("unit 1 has not ended")
+        _, text = stalls.next("unit 1 has not ended", showing="in lost_reply")
     assert "in episode" in text and "episodes.py" not in text
 
 
@@ -106,9 +104,7 @@ def test_an_episode_that_makes_calls_for_ever_and_holds_up_a_load(stalls, genera
             generator.load(1)
 
     with meanwhile(train):
-        text = ""
-        while "and in Generator.score, which" not in text:  # It may be between two calls.
-            _, text = stalls.next("unit 1 has not ended")
+        _, text = stalls.next("unit 1 has not ended", showing="and in Generator.score, which")
     assert "Generator.load waits for the session" in text and "in talk" in text
 
 

@@ -106,14 +106,14 @@ def test_a_scheduler_that_is_busy_is_not_waited_for(learner, monkeypatch):
     free = threading.Event()
     learner._runtime.scheduler.post(free.wait, 60)
     try:
-        assert "too busy to answer" in str(status(learner, stacks=True))
+        assert str(status(learner)) == "Learner has a scheduler that is too busy to answer."
     finally:
         free.set()
 
 
 def test_a_closed_group_says_so_and_anything_else_is_refused(learner):
     learner.close()
-    assert str(status(learner, stacks=True)).startswith("Learner is closed.")
+    assert str(status(learner, stacks=True)) == "Learner is closed."
     for wrong in (True, None, learner.update, Learner):
         with pytest.raises(DataProtoError, match="status takes groups and streams"):
             status(wrong)
@@ -155,3 +155,18 @@ def test_the_odd_stack_comes_first_even_in_a_tie():
     assert [each.ranks for each in folding.fold(stacks)] == [[4], [2, 3], [1], [0]]
     assert folding.name_ranges([4, 0, 1, 2, 7, 8]) == "ranks 0-2, 4, 7-8"
     assert folding.name_ranges(range(0, 20, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 4 more"
+
+
+def test_a_long_stack_loses_the_frames_of_packages_before_the_users():
+    installed = [frame(f"inner_{n}", "/usr/lib/python3.11/site-packages/x.py") for n in range(20)]
+    stack = "\n".join([frame("update"), *installed[:10], frame("read_shard"), *installed[10:]])
+    assert folding.shortened(stack, 8).splitlines() == [
+        *frame("update").splitlines(),
+        "  ... 10 more ...",
+        *frame("read_shard").splitlines(),
+        "  ... 9 more ...",
+        *installed[-1].splitlines(),
+    ]
+    tasks = "\n".join(f"{count} tasks wait at:\n{stack}" for count in range(2, 12))
+    headings = [line for line in folding.shortened(tasks, 16).splitlines() if line[0] != " "]
+    assert headings == ["2 tasks wait at:", "3 tasks wait at:", "and 8 more"]
