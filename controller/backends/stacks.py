@@ -14,7 +14,12 @@ Frame = tuple[str, int, str]  # the file, the line and the function
 Stack = Sequence[Frame]  # the outermost frame first
 
 IDLE = "It is running no method."
-_HOST, _LOOP, _POOL = "controller/backends/host.py", "asyncio/events.py", "futures/thread.py"
+_CALLERS = (
+    "controller/backends/host.py",
+    "controller/backends/ray/exiting.py",
+    "asyncio/events.py",
+    "futures/thread.py",
+)
 # Of coroutines and of both kinds of generator: the attributes for the frame and for what it awaits.
 _LINKS = {"cr_frame": "cr_await", "gi_frame": "gi_yieldfrom", "ag_frame": "ag_await"}
 
@@ -33,16 +38,20 @@ def of_tasks(tasks: Iterable[asyncio.Task[Any]]) -> list[Stack]:
 
 def describe(threads: Iterable[Stack], tasks: Iterable[Stack] = ()) -> str:
     """Each stack from the user's code down. Equal tasks are given once, with their number."""
-    parts = sorted({_text(stack) for stack in map(_users_part, threads) if stack})
-    counts = Counter(_text(stack) for stack in map(_users_part, tasks) if stack)
+    return as_text(map(_users_part, threads), map(_users_part, tasks)) or IDLE
+
+
+def as_text(threads: Iterable[Stack], tasks: Iterable[Stack] = ()) -> str:
+    parts = sorted({_text(stack) for stack in threads if stack})
+    counts = Counter(_text(stack) for stack in tasks if stack)
     for text, count in sorted(counts.items(), key=lambda item: item[::-1]):
         parts.append(f"{'1 task waits' if count == 1 else f'{count} tasks wait'} at:\n{text}")
-    return "\n".join(parts) or IDLE
+    return "\n".join(parts)
 
 
 def _users_part(stack: Stack) -> Stack:
-    """What the host has called; or else what an event loop or a thread pool has."""
-    for caller in (_HOST, _LOOP, _POOL):
+    """What the host or the exit has called; or else what an event loop or a thread pool has."""
+    for caller in _CALLERS:
         if ours := [index for index, (file, _, _) in enumerate(stack) if file.endswith(caller)]:
             return stack[ours[-1] + 1 :]
     return ()

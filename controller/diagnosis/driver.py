@@ -25,12 +25,12 @@ def running_code() -> str | None:
             label, caller = _THREADS[thread.name]
             for stack in stacks.of_threads([thread.ident]):
                 if own := _users_frames(_called_by(caller, stack)):
-                    parts.append(f"{label} is at:\n{stacks._text(own)}")
+                    parts.append(f"{label} is at:\n{stacks.as_text([own])}")
     return "\n".join(dict.fromkeys(parts)) or None
 
 
 def waiting_code(tasks: Iterable[Stack]) -> str | None:
-    return "\n".join(dict.fromkeys(stacks._text(_users_frames(each)) for each in tasks)) or None
+    return stacks.as_text((), map(_users_frames, tasks)) or None
 
 
 def place_of(thread: int | None) -> str | None:

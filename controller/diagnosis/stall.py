@@ -87,9 +87,8 @@ class _Scene:
             return next((self._links[each] for each in item.behind if each in self._links), None)
         if not isinstance(item, SessionStatus | UnitStatus):
             return None
-        # A young call is not the cause. Whatever keeps making such calls is.
         calls = (self._calls[each] for each in item.calls if each in self._calls)
-        if old := next((call for call in calls if call.seconds >= seconds / 2), None):
+        if old := next((call for call in calls if _is_old(call.seconds, seconds)), None):
             return self._links[old.id]
         owner = self._owners.pop(item.id, None) if isinstance(item, SessionStatus) else None
         return None if owner is None else self._link_of(owner)
@@ -97,7 +96,7 @@ class _Scene:
     # Wording it
 
     def warning(self, wait: waiting.Wait, chain: list[Link], seconds: float) -> str:
-        cause, details = self._cause(chain[-1])
+        cause, details = self._cause(chain[-1], seconds)
         place = driver.place_of(wait.thread)
         links = [self._words(link) for link in chain if link.item is not None]
         if len(links) > _MOST_LINKS:
@@ -119,7 +118,7 @@ class _Scene:
         assert scheduler is not None and item is not None
         return f"{scheduler.group.name}.{item.method} {text.state_of(item)}."
 
-    def _cause(self, link: Link) -> tuple[str, Iterable[str | None]]:
+    def _cause(self, link: Link, seconds: float) -> tuple[str, Iterable[str | None]]:
         """The end of the first sentence, and the stacks and tables that bear it out."""
         scheduler, item = link
         if isinstance(item, UnitStatus):
@@ -137,8 +136,11 @@ class _Scene:
                 f"the session of {group.name} that was opened at {item.opened_at} is still open."
             )
         elif ranks := item.ranks or [r for r in item.needs_ranks if group.ranks[r].running]:
-            gathering.add_stacks(scheduler, group, ranks)
-            cause = self._odd_ranks(scheduler, item)
+            ages = {r: runs[0].seconds for r in ranks if (runs := group.ranks[r].running)}
+            cause = f"{group.name} is not stuck, but has other work to finish first."
+            if stuck := [rank for rank, age in ages.items() if _is_old(age, seconds)]:
+                gathering.add_stacks(scheduler, group, stuck)
+                cause = self._odd_ranks(scheduler, item)
         else:
             cause = f"{group.name}.{item.method} {text.state_of(item)}."
             on_driver = _cut(driver.running_code())
@@ -167,6 +169,11 @@ class _Scene:
             verb = "runs" if len(idle) == 1 else "run"
             sentence += f", in a collective, while {name_ranges(idle)} {verb} nothing"
         return f"{sentence}."
+
+
+def _is_old(age: float, stalled_for: float) -> bool:
+    """A young call or piece is not the cause of a stall. Whatever keeps making them is."""
+    return age >= stalled_for / 2
 
 
 def _cut(stack: str | None) -> str | None:

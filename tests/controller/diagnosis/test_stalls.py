@@ -53,11 +53,21 @@ def test_zero_is_never(stalls, learner):
     assert stalls.logged.empty()
 
 
-def test_a_task_of_an_input_is_progress(stalls, learner, generator):
-    def slowly(worker, data):
-        time.sleep(0.02)
-        return data
+def slowly(worker, data):
+    gate.wait(0.02)
+    return data
 
+
+def test_a_backlog_is_no_progress_and_no_rank_is_blamed_for_it(stalls):
+    with WorkerGroup(Learner, 1, backend="local") as group, Held(group):
+        group.score.submit(slowly, rows(100))
+        with meanwhile(group.update, echo, 1):
+            _, text = stalls.next("Learner is not stuck, but has other work to finish first.")
+    assert "Learner.update waits for an earlier call of score." in text
+
+
+def test_a_task_of_an_input_is_progress(stalls, learner, generator):
+    gate.clear()
     stalls.after(0.6)
     with Held(learner), Held(generator):
         generator.load(learner.score.submit(slowly, rows(45)))
