@@ -15,7 +15,7 @@ from controller.dispatch.mode import each_rank
 from controller.dispatch.shards import declared_replicas
 from controller.group import WorkerGroup
 from controller.method import Method
-from controller.scheduling import order, scheduler
+from controller.scheduling import scheduler
 from controller.scheduling.records import Replica
 from dataproto import DataProtoError
 
@@ -66,7 +66,7 @@ class Session:
         self._scheduler = own = self._group._runtime.scheduler
         own.check("a session")
         places = _places(self._group)
-        spec = SessionSpec(order.next_order(), self._is_stateful, places, self._opened_at)
+        spec = SessionSpec(context.next_place(), self._is_stateful, places, self._opened_at)
         self._spec, context.open_sessions[spec] = spec, own
         own.post(own.schedule.open_session, spec)
         held = (each for each in context.holds.get() if each.by in context.open_sessions)

@@ -23,7 +23,15 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marked(page):
+    """A page needs Ray if one of its examples makes a group that is not local."""
+    code = "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    code = re.sub("#.*", "", code)
+    is_local = code.count("WorkerGroup(") == code.count('backend="local"')
+    return pytest.param(page, id=page.name, marks=() if is_local else pytest.mark.ray)
+
+
+@pytest.mark.parametrize("page", [*map(marked, PAGES)])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, tiny_gpt2):
     """`dataproto train` runs on the local backend, for two steps, with a tiny model."""
     monkeypatch.chdir(tmp_path)
@@ -56,12 +64,14 @@ def test_docstrings(module):
     assert attempted and not failed
 
 
+@pytest.mark.ray
 def test_the_example_in_verls_spellings(capsys):
     runpy.run_path(str(ROOT / "examples/verl_style.py"))["group"].close()
     assert "[('a!', 21), ('b!', 25), ('c!', 29)]\n" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="torchrun listens on every interface")
+@pytest.mark.ray
 def test_the_torchrun_example():
     script = ROOT / "examples/torchrun_metrics.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]

@@ -121,7 +121,7 @@ class LocalBackend:
             self._unanswered.discard((rank, envelope.number))
 
 
-_INTERRUPTED = Failure(Cause.RAISED, "It was interrupted.")
+_INTERRUPTED = Failure(Cause.INTERRUPTED, "It was interrupted.")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from controller.call.spec import SessionSpec
-from controller.scheduling.order import Order
+from controller.scheduling.order import LAST, Order, just_before, next_order
 from controller.scheduling.scheduler import Scheduler
 from dataproto import DataProtoError
 
@@ -15,7 +15,8 @@ from dataproto import DataProtoError
 class Owner(Protocol):
     """An episode. It answers for the calls and sessions that are made in it."""
 
-    unit: int
+    order: Order
+    is_done: bool
 
     def adopt_call(self, call: Any) -> None: ...
     def adopt_session(self, session: Any) -> None: ...
@@ -32,6 +33,13 @@ class Hold(NamedTuple):
 episode: ContextVar[Owner | None] = ContextVar("episode", default=None)
 holds: ContextVar[tuple[Hold, ...]] = ContextVar("holds", default=())  # the caller's own
 open_sessions: dict[SessionSpec, Scheduler] = {}  # of the whole process
+
+
+def next_place() -> Order:
+    """The place of a new call or session. A task that outlives its episode has lost that place."""
+    place, owner = next_order(), episode.get()
+    is_left_behind = owner is not None and owner.is_done and place[:-2] == owner.order[:-1]
+    return just_before(LAST) if is_left_behind else place
 
 
 def obstacles(calls: Iterable[Any]) -> set[Any]:

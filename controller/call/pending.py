@@ -28,10 +28,13 @@ _log = logging.getLogger("controller")
 
 class Call(Watchable):
     def __init__(
-        self, submitted: Submitted, scheduler: Scheduler, plan: Callable[[Call, Submitted], Plan]
+        self,
+        submitted: Submitted,
+        scheduler: Scheduler,
+        make_plan: Callable[[Call, Submitted], Plan],
     ) -> None:
         super().__init__()
-        self.spec, self.scheduler, self._plan = submitted.spec, scheduler, plan
+        self.spec, self.scheduler, self._make_plan = submitted.spec, scheduler, make_plan
         # Written by the scheduler's thread:
         self.phase: Submitted | Plan | Outcome = submitted
         self.finished: list[Finished] = []  # in the order of their arrival
@@ -46,7 +49,7 @@ class Call(Watchable):
     def planning(self) -> Callable[[], Plan]:
         """The job for a planner's thread."""
         assert isinstance(self.phase, Submitted)
-        return functools.partial(self._plan, self, self.phase)
+        return functools.partial(self._make_plan, self, self.phase)
 
     def take_plan(self, plan: Plan) -> None:
         # The schedule keeps the messages, and lets go of each piece's as it finishes.
@@ -63,6 +66,7 @@ class Call(Watchable):
         self._progress()
 
     def spoil_inputs(self) -> None:
+        """A worker has written to what it borrowed, so the futures of that data must raise."""
         for reference in plan.borrowed if (plan := self.plan) else ():
             if (lent := reference()) is not None:
                 lent.spoiled_by = self.spec.method
@@ -76,7 +80,7 @@ class Call(Watchable):
             plan = phase._replace(batches=(), inputs=(), context=None)
         elif isinstance(phase, Submitted) and self.spec.replay:
             unplanned = phase._replace(group=None, context=contextvars.Context())
-        self.phase, self._group = Outcome(plan, self.finished, fault, unplanned), None
+        self.phase, self._group = Outcome(plan, tuple(self.finished), fault, unplanned), None
         self._finish(has_failed=fault is not None)
 
     # On any other

@@ -78,7 +78,7 @@ class Submitted(NamedTuple):
     arguments: Arguments
     futures: Sequence[FutureArgument]  # those among the arguments
     group: Any  # A custom mode is given it, and it must not be dropped before the call has ended.
-    meshes: list[Meshes]  # of the role's workers, by rank
+    meshes: list[Meshes]  # the group's own list, by rank, which a planner may bring up to date
     context: Context  # the caller's, for the user's functions that the call runs on the driver
 
     def inputs(self) -> list[Any]:

@@ -48,11 +48,11 @@ def submit(
     # Planning splits the arguments into tasks, and serializes each. If it has to wait for a future,
     # the arguments are stored as they are now, and the scheduler has it done later.
     if needs_nothing_more(submitted):
-        call = Call(submitted, scheduler, _plan)
-        return _start(call, _plan(call, submitted))
+        call = Call(submitted, scheduler, _make_plan)
+        return _start(call, _make_plan(call, submitted))
     with pickling(f"An argument of {spec.method}"):
         submitted = submitted.snapshot(scheduler.backend.store)
-    return _start(Call(submitted, scheduler, _plan), None)
+    return _start(Call(submitted, scheduler, _make_plan), None)
 
 
 def again(call: Call, scheduler: Scheduler, group: Any) -> Call:
@@ -62,9 +62,9 @@ def again(call: Call, scheduler: Scheduler, group: Any) -> Call:
     callers = contextvars.copy_context()
     if outcome.unplanned is not None:
         submitted = outcome.unplanned._replace(spec=spec, group=group, context=callers)
-        return _start(Call(submitted, scheduler, _plan), None)
+        return _start(Call(submitted, scheduler, _make_plan), None)
     assert outcome.plan is not None
-    call = Call(Submitted(spec, {}, (), group, [], callers), scheduler, _plan)
+    call = Call(Submitted(spec, {}, (), group, [], callers), scheduler, _make_plan)
     return _start(call, outcome.plan._replace(spec=spec))
 
 
@@ -116,9 +116,13 @@ def _start(call: Call, plan: Plan | None) -> Call:
 
 
 def _place(scheduler: Scheduler, spec: CallSpec, futures: Sequence[FutureArgument]) -> order.Order:
-    """A session's call, or an episode's, has an earlier place than the moment that it is made."""
+    """Where the call stands among all others (see `scheduling/order.py`).
+
+    A session's call, or an episode's, has an earlier place than the moment that it is made. So it
+    can be given the future of a call that stands after it, and that it would hold up.
+    """
     session = spec.session
-    place = order.next_order() if session is None else order.just_before(session.order)
+    place = context.next_place() if session is None else order.just_before(session.order)
     if not (later := [c for future in futures for c in future._calls if c.spec.order > place]):
         return place
     needed = context.obstacles(later)
@@ -132,7 +136,7 @@ def _place(scheduler: Scheduler, spec: CallSpec, futures: Sequence[FutureArgumen
     return order.just_after(max(held_up)) if held_up and max(held_up) > place else place
 
 
-def _plan(call: Call, submitted: Submitted) -> Plan:
+def _make_plan(call: Call, submitted: Submitted) -> Plan:
     scheduler, spec = call.scheduler, submitted.spec
 
     def ask(mode: Mode, function: Callable[..., Any], *args: Any) -> Any:

@@ -68,16 +68,20 @@ def after(fault: WorkerError, method: str) -> WorkerError:
     return error
 
 
+def of_replay(error: BaseException, method: str) -> WorkerError:
+    """What is kept of a `replay` call's error, which may be any error of one of its arguments."""
+    summary = str(error).partition("\n")[0]
+    if not isinstance(error, WorkerError):
+        return WorkerError(f"{type(error).__name__}: {summary}", (), method)
+    return type(error)(summary, error.ranks, error.method, error.remote_traceback)
+
+
 def after_replay(failed: FailedReplay, method: str) -> Fault:
     """What a queue call ends with, that would have run on the state that `failed` did not set."""
-    cause, replay = failed.error, failed.spec.method
+    cause = failed.error
     summary = str(cause).partition("\n")[0]
-    message = f"{method} needs the state that {replay} sets, and that call failed: {summary}"
-    if isinstance(cause, WorkerError):
-        error = type(cause)(message, cause.ranks, cause.method, cause.remote_traceback)
-    else:
-        error = WorkerError(message, (), replay)
-    error.__cause__ = cause
+    message = f"{method} needs the state that {failed.spec.method} sets, and that failed: {summary}"
+    error = type(cause)(message, cause.ranks, cause.method, cause.remote_traceback)
     failed.outage.mark(error)
     return Fault(error, failed.failure)
 
@@ -89,9 +93,7 @@ def session_lost(rank: int, details: str) -> WorkerError:
 
 def anew(fault: Fault) -> Fault:
     """An equal fault for another call, since whoever reads an error may add to its message."""
-    error = copy.copy(fault.error)
-    error.__cause__ = fault.error.__cause__
-    return fault._replace(error=error)
+    return fault._replace(error=copy.copy(fault.error))
 
 
 def stopped(method: str, reason: str) -> WorkerError:

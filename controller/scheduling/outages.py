@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from controller.errors import WorkerError
 from controller.scheduling.order import Order
 from controller.scheduling.records import CallState, Stage
 from controller.transport.messages import Failure
@@ -19,7 +21,11 @@ class Outage:
     """A broken or closed group, or a failed `replay` call. The errors that it causes name it."""
 
     scheduler: Any = None  # that of a failed `replay` call, to be told when someone has seen it
-    is_dealt_with: bool = False  # The group was restarted, or the call's failure was raised.
+    dealt_with_at: float = math.inf  # when the group was restarted, or the call's failure raised
+
+    @property
+    def is_dealt_with(self) -> bool:
+        return self.dealt_with_at < math.inf
 
     def mark(self, error: BaseException) -> None:
         vars(error)["_outages"] = (*outages_of(error), self)
@@ -32,10 +38,23 @@ def outages_of(error: BaseException) -> tuple[Outage, ...]:
     return vars(error).get("_outages", ())
 
 
+def cause_of_outage(error: BaseException) -> BaseException | None:
+    """The error that names an outage: this one, or one that it wraps, as a `TaskGroup` does."""
+    unvisited, seen = [error], set()
+    while unvisited:
+        if outages_of(each := unvisited.pop()):
+            return each
+        seen.add(id(each))
+        wrapped = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        causes = (*wrapped, each.__cause__)
+        unvisited += [cause for cause in causes if cause is not None and id(cause) not in seen]
+    return None
+
+
 @dataclass(eq=False)
 class FailedReplay:
     spec: CallSpec
-    error: BaseException
+    error: WorkerError  # a copy, since the traceback of one that is raised keeps groups alive
     failure: Failure | None
     outage: Outage
     next_call: CallState | None = None  # of the same method

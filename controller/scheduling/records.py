@@ -59,6 +59,7 @@ class SessionState:
     opened_at: float
     rank: int
     pieces_sent: int = 0  # to its worker, whose state a stateful session needs from the first on
+    has_failed: bool = False  # whether any of its pieces has
     fault: Any = None  # the `Fault` that its calls end with, once none can succeed
     calls: dict[CallState, None] = field(default_factory=dict)  # that have not ended
     priority = 0

@@ -1,7 +1,8 @@
 """Which worker gets a piece or a session, and what each try tells of its worker's health."""
 
+import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from controller.scheduling.health import SICK_AFTER
 from controller.scheduling.records import Attempt, Piece, Replica, SessionState
@@ -17,7 +18,7 @@ class Router:
         self, name: str, workers: Sequence[WorkerState], stragglers: Collection[Attempt]
     ) -> None:
         self._name, self._workers, self._stragglers = name, workers, stragglers
-        self._successes = 0
+        self._successes, self._sessions = 0, itertools.count()
 
     # Choosing
 
@@ -51,15 +52,17 @@ class Router:
     def rank_for(self, places: Sequence[Replica]) -> int:
         """Of the healthy replicas, the one with the fewest sessions."""
 
-        def load(replica: Replica) -> tuple[bool, int]:
-            workers = [self._workers[rank] for rank in replica.ranks]
-            return any(w.is_new for w in workers), sum(len(w.sessions) for w in workers)
+        def load(replica: Replica) -> tuple[int, ...]:
+            first = self._workers[replica.ranks[0]]
+            sessions = sum([len(self._workers[rank].sessions) for rank in replica.ranks])
+            return first.is_new, sessions, first.health.failures > 0, first.last_session
 
         chosen = min(self._fit_for_new_work(places, places) or places, key=load)
         self._note_new_work(chosen)
+        self._workers[chosen.ranks[0]].last_session = next(self._sessions)
         return chosen.ranks[0]
 
-    # Learning from tries
+    # Learning from tries. A stateful session is one try, or its `open` would hide a broken `step`.
 
     def is_a_trial(self, rank: int) -> bool:
         """Whether it is sick, and a peer has succeeded since it last failed."""
@@ -67,11 +70,15 @@ class Router:
         return health.is_sick and self._successes > health.last_failure
 
     def record_failure(self, attempt: Attempt, piece: Piece) -> None:
+        session = piece.state.session
+        if session is not None and session.spec.is_stateful:
+            if session.has_failed:
+                return
+            session.has_failed = True
         for rank in attempt.failures:
             health = self._workers[rank].health
             health.fail(self._successes)
             piece.failed_on[health] = attempt.is_trial
-        session = piece.state.session
         is_open = session is not None and session in self._workers[session.rank].sessions
         if session is not None and is_open and not session.spec.is_stateful:
             others = [r for r in session.spec.places if attempt.failures.keys().isdisjoint(r.ranks)]
@@ -80,9 +87,9 @@ class Router:
 
     def record_success(self, attempt: Attempt, piece: Piece) -> list[int]:
         """Returns the ranks that this shows to be broken."""
-        self._successes += 1
-        for rank in attempt.tasks:
-            self._workers[rank].health.succeed()
+        if piece.state.is_pinned:
+            return []
+        self._succeed(attempt.tasks)
         if not piece.failed_on:
             return []
         for health, was_a_trial in piece.failed_on.items():
@@ -92,7 +99,18 @@ class Router:
         suspects = [(rank, each) for rank, each in enumerate(peers) if piece.failed_on.get(each)]
         return [rank for rank, health in suspects if health.is_broken(peers)]
 
+    def close(self, session: SessionState) -> None:
+        if session in (sessions := self._workers[session.rank].sessions):  # Else it was lost.
+            del sessions[session]
+            if session.spec.is_stateful and session.pieces_sent and not session.has_failed:
+                self._succeed(_replica_with(session.rank, session.spec.places).ranks)
+
     # Private
+
+    def _succeed(self, ranks: Iterable[int]) -> None:
+        self._successes += 1
+        for rank in ranks:
+            self._workers[rank].health.succeed()
 
     def _move(self, session: SessionState, rank: int) -> None:
         del self._workers[session.rank].sessions[session]

@@ -158,7 +158,7 @@ class Schedule:
         if state := self.calls.get(call):
             self._end(state, fault)
 
-    def cancel(self, call: Recipient, running: bool = False) -> bool:
+    def cancel(self, call: Recipient, running: bool = False, why: str = "") -> bool:
         """End the call if any of it has yet to be sent, or with `running` if it is a queue's."""
         if (state := self.calls.get(call)) is None:
             return False
@@ -166,7 +166,7 @@ class Schedule:
         running &= state.spec.queue is not None
         if not (has_unsent or running):
             return False
-        self._end(state, Fault(CancelledError(f"{state.spec.method} was cancelled.")))
+        self._end(state, Fault(CancelledError(f"{state.spec.method} was cancelled{why}.")))
         for attempt in state.attempts if running and state.spec.is_async else ():
             attempt.is_given_up = True  # Its failure will be nobody's fault.
             for rank in attempt.waiting:
@@ -174,8 +174,8 @@ class Schedule:
         return True
 
     def acknowledge(self, outage: Outage) -> None:
-        """The failure of a `replay` call has been raised to someone."""
-        outage.is_dealt_with = True
+        """The failure of a `replay` call has been raised to someone, or the group is restarted."""
+        outage.dealt_with_at = min(outage.dealt_with_at, self.now)
 
     # Events of sessions
 
@@ -191,8 +191,8 @@ class Schedule:
     def close_session(self, spec: SessionSpec) -> None:
         if session := self.sessions.pop(spec, None):
             for state in list(session.calls):
-                self.cancel(state.call, running=True)
-            self.workers[session.rank].sessions.pop(session, None)
+                self.cancel(state.call, True, ", as its session closed. Await it inside the block")
+            self._router.close(session)
             self.unsent.remove(session)
 
     # Events of the group
@@ -207,7 +207,8 @@ class Schedule:
 
     def stop(self, reason: str, is_restart: bool = False) -> None:
         self.stopped_because = self.stopped_because or reason
-        self._outage.is_dealt_with |= is_restart
+        if is_restart:
+            self.acknowledge(self._outage)
         for state in self.calls.values():
             if state.spec.replay and state.attempts:  # It may be the very call that hangs.
                 self.cut_short[state.call] = False
@@ -395,6 +396,8 @@ class Schedule:
         if attempt.is_given_up:
             return
         attempt.is_given_up, fault = True, faults.failed(attempt)
+        if fault.failure is not None and fault.failure.cause is Cause.INTERRUPTED:
+            Outage(dealt_with_at=self.now).mark(fault.error)  # The user has had the Ctrl-C.
         if attempt.is_repeat:
             assert isinstance(fault.error, WorkerError)
             self.break_down(fault.error)
@@ -460,7 +463,8 @@ class Schedule:
         """A worker lacks the state that the call was to set, so no later piece may run."""
         self.replacement.record_failure(state)
         state.outage = Outage(self._effects)
-        failed = FailedReplay(state.spec, fault.error, fault.failure, state.outage)
+        error = faults.of_replay(fault.error, state.spec.method)
+        failed = FailedReplay(state.spec, error, fault.failure, state.outage)
         self._failed_replays.add(failed, self.calls.values())
         for session in self.sessions.values():
             if failed.covers(session.order):

@@ -141,9 +141,9 @@ class Scheduler:
                 waiting.scheduling_threads.pop(thread, None)
 
     def _step(self) -> None:
-        schedule, seconds = self.schedule, None
-        if self.group.has_processes:
-            seconds = waiting.as_timeout(schedule.next_deadline() - time.monotonic())
+        schedule = self.schedule
+        left = schedule.next_deadline() - time.monotonic()
+        seconds = waiting.as_timeout(left) if self.group.has_processes else None
         try:
             event, *args = self._events.get(timeout=seconds)
         except queue.Empty:  # Only now, so that a reply that came in time is never called late.

@@ -19,6 +19,7 @@ class WorkerState:
     sessions: dict[SessionState, None] = field(default_factory=dict)
     health: Health = field(default_factory=Health)
     last_piece: int = -1  # the number of the last attempt of a piece
+    last_session: int = -1  # how many sessions the group had placed before its last
     settled: int = -1  # see `Envelope`
     in_process_group: bool = False
     # Counts of the running attempts:

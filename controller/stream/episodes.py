@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Collection, Coroutine, MutableSequence, Sequence
@@ -66,7 +67,7 @@ class Episode(waiting.Watchable):
             raise self._error
         if self._future is None:
             self._take_metrics()
-            future = as_future(self._returned, PROCESS_STORE, "return")
+            future = self._returned
             if self._measured:
                 future = future.union(DataProto(metrics=Metrics(self._measured)))
             self._future, self._returned, self._measured = future, None, []
@@ -109,7 +110,8 @@ class Episode(waiting.Watchable):
     # On the loop
 
     def begin(self) -> None:
-        self._task = asyncio.get_running_loop().create_task(self._run(), context=self._context)
+        if self._task is None and not self.is_done:  # After Ctrl-C, it may be asked twice.
+            self._task = asyncio.get_running_loop().create_task(self._run(), context=self._context)
 
     async def _run(self) -> None:
         context.episode.set(self)
@@ -143,7 +145,7 @@ class Episode(waiting.Watchable):
             raise DataProtoError(
                 f"An episode must return a batch or the future of one, not {returned!r:.60}."
             )
-        return returned
+        return as_future(returned, PROCESS_STORE, "return")  # as it is now
 
     async def _wind_up(self) -> None:
         """After a failure in `gather`, its other tasks would go on beside the unit's next try."""
@@ -163,6 +165,7 @@ class Episode(waiting.Watchable):
         if self._task is not None and self._has_begun():
             self._task.cancel()
             self._cancel_calls()
+        self.begin()  # If it never had, it ends at once.
 
     def _has_begun(self) -> bool:
         return self._context.get(context.episode) is self
@@ -213,6 +216,9 @@ class _Loop:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._loop.set_task_factory(self._make_task)
+                # Jobs of `to_thread` may wait for a load that waits for other such jobs.
+                pool = concurrent.futures.ThreadPoolExecutor(sys.maxsize, "dataproto-to-thread")
+                self._loop.set_default_executor(pool)
                 threading.Thread(target=self._run, name="dataproto-episodes", daemon=True).start()
             return self._loop
 

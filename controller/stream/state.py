@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -13,40 +14,56 @@ from dataproto import DataProto, DataProtoError, transit
 STATE_VERSION = 1
 FOLDER_VERSION = 1
 _INDEX = "stream.json"
-_COUNTS = "batches", "started", "delivered", "rejected", "rejected_in_a_row"
+COUNTS = "batches", "started", "delivered", "rejected", "rejected_in_a_row"
 
 
 class State(NamedTuple):
     """A `state_dict` that has been checked."""
 
     settings: Any
-    counts: list[int]  # in the order of `_COUNTS`
+    counts: dict[str, int]
+    pending: set[int]
     results: dict[int, tuple[Any, int]]  # each finished unit's batch and staleness
-    to_restart: list[int]
+    failures: dict[int, tuple[int, str]]  # each failed unit's earlier tries, and its error
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "State":
         try:
             if state["version"] != STATE_VERSION:
-                raise ValueError(f"its version is {state['version']}, not {STATE_VERSION}")
-            counts = [transit.whole_number(name, int(state[name]), 0) for name in _COUNTS]
-            _, started, delivered, rejected, _ = counts
-            pending = {transit.whole_number("A pending unit", n, 0) for n in state["pending"]}
+                raise ValueError(f"its version is {state['version']!r}, not {STATE_VERSION}")
+            counts = {name: _count(name, int(state[name])) for name in COUNTS}
             staleness = dict(state.get("staleness", ()))
             results = {
-                int(n): (batch, transit.whole_number("A staleness", staleness[int(n)], 0))
-                for n, batch in state.get("results", {}).items()
+                int(number): (batch, _count("A staleness", staleness[int(number)]))
+                for number, batch in state.get("results", {}).items()
             }
-            pending |= results.keys()
-            if started != delivered + rejected + len(pending):
-                raise ValueError("its counts do not add up")
-            if unstarted := [number for number in pending if not 0 <= number < started]:
-                raise ValueError(f"unit {unstarted[0]} is pending, but was never started")
-            return cls(state["settings"], counts, results, sorted(pending - results.keys()))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            pending = {_count("A pending unit", number) for number in state["pending"]}
+            failures = {
+                number: (_count("A unit's tries", tries), str(problem))
+                for number, tries, problem in state.get("failures", ())
+                if number in pending - results.keys()
+            }
+            saved = cls(state["settings"], counts, pending | results.keys(), results, failures)
+            saved._check()
+            return saved
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise DataProtoError(
                 f"Cannot load this as a Stream's state_dict(): {error!r}."
             ) from error
+
+    def _check(self) -> None:
+        started = self.counts["started"]
+        if started != self.counts["delivered"] + self.counts["rejected"] + len(self.pending):
+            raise ValueError("its counts do not add up")
+        if unstarted := [number for number in self.pending if not 0 <= number < started]:
+            raise ValueError(f"unit {unstarted[0]} is pending, but was never started")
+        bound = self.settings.get("max_staleness", math.inf)
+        if any(staleness > bound for _, staleness in self.results.values()):
+            raise ValueError("a unit is staler than max_staleness")
+
+
+def _count(name: str, value: Any) -> int:
+    return transit.whole_number(name, value, 0)
 
 
 def write_folder(folder: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
@@ -78,7 +95,7 @@ def read_folder(folder: str | os.PathLike[str], allow_pickle: bool) -> dict[str,
         files = {int(n): units / f"{int(n)}.safetensors" for n in index["results"]}
     except DataProtoError:
         raise
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise DataProtoError(f"{folder} holds no saved stream: it has no {_INDEX}.") from None
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise DataProtoError(f"{path} is damaged: {error!r}.") from error

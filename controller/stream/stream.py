@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import heapq
 import inspect
 import logging
+import math
 import os
 import sys
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
@@ -19,14 +17,15 @@ from controller import waiting
 from controller.call import context
 from controller.call.pending import Call
 from controller.diagnosis import gathering, watchdog
-from controller.errors import add_context
+from controller.errors import WorkerError, add_context
 from controller.future import DataProtoFuture, acknowledge, check_backends, length_of
 from controller.scheduling.order import LAST, next_order
-from controller.scheduling.outages import Outage, outages_of
+from controller.scheduling.outages import Outage, cause_of_outage, outages_of
 from controller.stream.episodes import LOOP, Episode, wait_for_cleanup
+from controller.stream.ledger import Ledger
 from controller.stream.selection import Selection
-from controller.stream.state import STATE_VERSION, State, read_folder, write_folder
-from controller.stream.units import Chain, Production, Unit
+from controller.stream.state import COUNTS, STATE_VERSION, State, read_folder, write_folder
+from controller.stream.units import Chain, Failed, Production, Unit
 from dataproto import DataProto, DataProtoError, Metrics
 from dataproto.transit import Key, whole_number
 
@@ -57,18 +56,6 @@ class StreamCounts(dict[str, int]):
     @property
     def pending(self) -> int:
         return self["pending"]
-
-
-class _Finished:
-    """Units as they finish, from any thread. It does not keep its stream alive."""
-
-    def __init__(self) -> None:
-        self.units: deque[tuple[int, int]] = deque()  # each number and serial
-        self.news = waiting.Signal()
-
-    def add(self, number: int, serial: int) -> None:
-        self.units.append((number, serial))
-        self.news.set()
 
 
 class Stream:
@@ -128,17 +115,8 @@ class Stream:
         if on_error not in ("raise", "skip"):
             raise DataProtoError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
         self.metrics = Metrics()
-        # A pending unit is under way, or to be restarted. Of the former, `_selection` has those
-        # that have not been judged, and `_kept` the rest.
-        self._under_way: dict[int, Unit] = {}
-        self._to_restart: list[int] = []  # a heap
-        self._kept: list[int] = []
         self._is_in_order = self._max_staleness == self._ahead
-        self._selection = Selection(self._batch_size, self._max_staleness, self._is_in_order)
-        self._finished = _Finished()
-        self._failures: dict[int, int] = {}  # the tries that pending units have used up
-        self._started = self._delivered = self._rejected = self._batches = 0
-        self._rejected_in_a_row = 0
+        self._ledger = self._new_ledger()
         self._is_exhausted = self._is_closed = False
         caller = sys._getframe(1)
         self._made_at = f"{caller.f_code.co_filename}:{caller.f_lineno}"
@@ -148,11 +126,12 @@ class Stream:
     @property
     def counts(self) -> StreamCounts:
         """The numbers of units: `started`, `delivered`, `rejected` and `pending`."""
+        ledger = self._ledger
         return StreamCounts(
-            started=self._started,
-            delivered=self._delivered,
-            rejected=self._rejected,
-            pending=len(self._under_way) + len(self._to_restart),
+            started=ledger.started,
+            delivered=ledger.delivered,
+            rejected=ledger.rejected,
+            pending=len(ledger.under_way) + len(ledger.to_restart),
         )
 
     def __iter__(self) -> Self:
@@ -165,10 +144,10 @@ class Stream:
         waiting.refuse_to_block("next() of a stream")
         with self.metrics.timer("stream/wait"):
             self._top_up()
-            while len(self._kept) < self._batch_size and self._selection:
+            while len(self._ledger.kept) < self._batch_size and self._ledger.has_unjudged:
                 self._judge(self._next_finished())
                 self._top_up()
-        if not self._kept:
+        if not self._ledger.kept:
             raise StopIteration
         return self._hand_out()
 
@@ -178,7 +157,7 @@ class Stream:
         Episodes are cancelled with their running pieces, and get 10 seconds for `finally` blocks.
         """
         self._is_closed = True
-        self._restart_later(list(self._under_way.values()))
+        self._restart_later(list(self._ledger.under_way.values()))
 
     def __enter__(self) -> Self:
         return self
@@ -195,37 +174,37 @@ class Stream:
         A stream that loads these goes on exactly as this one does. A unit that has failed has no
         result, and is listed under `failed`.
         """
+        ledger = self._ledger
         state: dict[str, Any] = {
             "version": STATE_VERSION,
             "settings": self._settings(),
-            "batches": self._batches,
-            "started": self._started,
-            "delivered": self._delivered,
-            "rejected": self._rejected,
-            "rejected_in_a_row": self._rejected_in_a_row,
-            "pending": sorted([*self._under_way, *self._to_restart]),
+            **{name: getattr(ledger, name) for name in COUNTS},
+            "pending": sorted([*ledger.under_way, *ledger.to_restart]),
         }
         return state | self._results() if wait else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`. Whatever this stream had under way is cancelled."""
-        settings, (batches, *counts), results, to_restart = State.of(state)
-        if results and settings != self._settings():
+        saved, ledger = State.of(state), self._new_ledger()
+        if saved.results and saved.settings != self._settings():
             raise DataProtoError(
-                f"These results were made with {settings}, and could be too stale for "
+                f"These results were made with {saved.settings}, and could be too stale for "
                 f"{self._settings()}. Use the same settings, or drop the key 'results'."
             )
-        units = [
-            Unit(number, Chain(DataProtoFuture.concat([batch]), LAST), batches - staleness)
-            for number, (batch, staleness) in results.items()
-        ]
-        self._restart_later(list(self._under_way.values()))
-        self._to_restart, self._failures, self._batches = to_restart, {}, batches
-        self._started, self._delivered, self._rejected, self._rejected_in_a_row = counts
+        vars(ledger).update(saved.counts)
+        for number, (batch, staleness) in saved.results.items():
+            chain = Chain(DataProtoFuture.concat([batch]), LAST)
+            ledger.add(Unit(number, chain, ledger.batches - staleness))
+        for number, (tries, problem) in saved.failures.items():
+            # The unbroken stream would retry or skip it in its turn, and not start it now.
+            if tries < self._retries or self._on_error == "skip":
+                error = WorkerError(f"It had failed when its stream was saved: {problem}")
+                ledger.failures[number] = tries
+                ledger.add(Unit(number, Failed(error), ledger.batches))
+        ledger.to_restart = sorted(saved.pending - ledger.under_way.keys())
+        self._restart_later(list(self._ledger.under_way.values()))
+        self._ledger, self.metrics = ledger, Metrics()
         self._is_exhausted = self._is_closed = False
-        self.metrics = Metrics()
-        for unit in units:
-            self._add(unit)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `state_dict(wait=True)` to a folder, whole or not at all.
@@ -245,116 +224,100 @@ class Stream:
             "max_staleness": self._max_staleness,
         }
 
+    def _new_ledger(self) -> Ledger:
+        return Ledger(Selection(self._batch_size, self._max_staleness, self._is_in_order))
+
     def _results(self) -> dict[str, Any]:
-        results, staleness, failed = {}, [], []
-        for number, unit in sorted(self._under_way.items()):
+        ledger, results, staleness, failed, failures = self._ledger, {}, [], [], []
+        self._begin_episodes()
+        for number, unit in sorted(ledger.under_way.items()):
             if not waiting.are_done(unit.production.parts):
                 waiting.refuse_to_block("waiting for a stream")
                 self._wait_for(unit)
             try:
                 results[number] = unit.production.future()._finished_result().fetch()
-                staleness.append([number, self._batches - unit.start])
-            except Exception:  # The `next()` that needs the unit raises it.
+                staleness.append([number, ledger.batches - unit.start])
+            except Exception as error:  # The `next()` that needs the unit deals with it.
                 failed.append(number)
+                if cause_of_outage(error) is None:
+                    problem = str(error).partition("\n")[0]
+                    failures.append([number, ledger.failures.get(number, 0), problem])
         # A `next()` that raised may have left the metrics of rejected units.
         if results and self.metrics:
             first = results[min(results)]
             first.metrics = first.metrics.copy().merge(self.metrics)
-        return {"results": results, "staleness": staleness, "failed": failed}
+        state = {"results": results, "staleness": staleness, "failed": failed}
+        return state | {"failures": failures} if failures else state
 
     def _unfinished(self) -> list[Unit]:
         """The units that are at work, with the one that is due first. Any thread may ask."""
-        units = self._under_way.copy().values()
+        units = self._ledger.under_way.copy().values()
         at_work = (unit for unit in units if not waiting.are_done(unit.production.parts))
         return sorted(at_work, key=lambda unit: (self._is_in_order or unit.start, unit.number))
 
     # Starting units
 
     def _top_up(self) -> None:
-        episodes: list[Episode] = []
+        ledger = self._ledger
         try:
-            while len(self._under_way) < (self._ahead + 1) * self._batch_size:
-                if (unit := self._start_one()) is None:
-                    break
-                if isinstance(unit.production, Episode):
-                    episodes.append(unit.production)
+            while len(ledger.under_way) < (self._ahead + 1) * self._batch_size:
+                if self._is_exhausted and not ledger.to_restart:
+                    return
+                number = ledger.next_to_start()
+                if (given := _call("source", self._source, number)) is not None:
+                    ledger.start(Unit(number, self._production(number, given), ledger.batches))
+                elif ledger.to_restart:
+                    raise DataProtoError(
+                        f"source({number}) gave a unit before, and now gives None."
+                    )
+                else:
+                    self._is_exhausted = True
         finally:
-            if episodes:
-                LOOP.start(episodes, waiting.Wait(self._unfinished, "episodes to start"))
+            self._begin_episodes()
 
-    def _start_one(self) -> Unit | None:
-        is_new = not self._to_restart
-        if is_new and self._is_exhausted:
-            return None
-        number = self._started if is_new else self._to_restart[0]
-        if (given := _call("source", self._source, number)) is None:
-            if not is_new:
-                raise DataProtoError(f"source({number}) gave a unit before, and now gives None.")
-            self._is_exhausted = True
-            return None
+    def _production(self, number: int, given: Any) -> Production:
         began = next_order()
-        production: Production
-        made = _call("produce", self._produce, given)
+        try:
+            made = _call("produce", self._produce, given)
+        except Exception as error:
+            if cause_of_outage(error) is not None:
+                raise
+            if self._retries or self._on_error == "skip":
+                return Failed(error)
+            raise _naming(number, error)  # noqa: B904 (It is the same error.)
         if isinstance(made, DataProtoFuture):
-            production = Chain(made, began)
-        elif inspect.iscoroutine(made):
-            production = Episode(number, made)
-        else:
-            raise DataProtoError(
-                f"produce must return a future, not a {type(made).__name__}. "
-                "Call group.method.submit(unit), or make it an `async def`."
-            )
-        self._add(unit := Unit(number, production, self._batches))
-        self._started += is_new
-        if not is_new:
-            heapq.heappop(self._to_restart)
-        return unit
+            return Chain(made, began)
+        if inspect.iscoroutine(made):
+            return Episode(number, made)
+        raise DataProtoError(
+            f"produce must return a future, not a {type(made).__name__}. "
+            "Call group.method.submit(unit), or make it an `async def`."
+        )
 
-    def _add(self, unit: Unit) -> None:
-        self._under_way[unit.number] = unit
-        self._selection.add(unit.number, unit.start)
-        note = functools.partial(self._finished.add, unit.number, unit.serial)
-        waiting.when_done(unit.production.parts, note)
+    def _begin_episodes(self) -> None:
+        if episodes := self._ledger.unbegun:
+            LOOP.start(episodes.copy(), waiting.Wait(self._unfinished, "episodes to start"))
+            episodes.clear()
 
     def _restart_later(self, units: list[Unit]) -> None:
-        for unit in sorted(units, key=lambda unit: unit.serial, reverse=True):
-            unit.production.cancel()
-            self._remove(unit)
-            heapq.heappush(self._to_restart, unit.number)
-        productions = (unit.production for unit in units)
+        self._ledger.restart_later(units)
+        productions = [unit.production for unit in sorted(units, key=lambda unit: -unit.serial)]
+        for production in productions:
+            production.cancel()
         wait_for_cleanup([each for each in productions if isinstance(each, Episode)])
-
-    def _remove(self, unit: Unit) -> None:
-        del self._under_way[unit.number]
-        if unit.number in self._selection:
-            self._selection.remove(unit.number)
-        else:
-            self._kept.remove(unit.number)
 
     # Judging them
 
     def _next_finished(self) -> Unit:
-        finished, place = self._finished, (self._batches, len(self._kept))
-        needed = functools.partial(self._candidates, *place)
-        about = waiting.Wait(needed, "a stream")  # Another unit's end does not begin it anew.
-        while True:
-            finished.news = news = waiting.Signal()
-            while finished.units:
-                number, serial = finished.units[0]
-                if number in self._selection and self._under_way[number].serial == serial:
-                    self._selection.finish(number)
-                finished.units.popleft()
-            if (first := self._selection.next(*place)) is not None:
-                return self._under_way[first]
+        ledger = self._ledger
+        about = waiting.Wait(ledger.candidates, "a stream")  # Another unit's end is no progress.
+        while not isinstance(found := ledger.next_to_judge(), Unit):
             if self._is_in_order:  # Only one unit matters, so no other's end need wake this thread.
-                [unit] = needed()
+                [unit] = ledger.candidates()
                 self._wait_for(unit)
                 return unit
-            self._wait([news], about)
-
-    def _candidates(self, batches: int, kept: int) -> list[Unit]:
-        units = map(self._under_way.get, self._selection.candidates(batches, kept))
-        return [unit for unit in units if unit is not None]  # The watchdog may ask too late.
+            self._wait([found], about)
+        return found
 
     def _wait_for(self, unit: Unit) -> None:
         self._wait(unit.production.parts, waiting.Wait(lambda: [unit], f"unit {unit.number}"))
@@ -371,52 +334,52 @@ class Stream:
         try:
             length_of(future := unit.production.future())
         except Exception as error:
-            self._handle_failure(unit, error)
-            return
-        if self._keep is None or _call("keep", self._keep, future):
-            self._selection.remove(unit.number)
-            self._kept.append(unit.number)
-            self._rejected_in_a_row = 0
+            failure = error
         else:
-            self._reject(unit, future.get_metrics())
-
-    def _handle_failure(self, unit: Unit, error: Exception) -> None:
-        number, outages = unit.number, outages_of(error)
-        if outages:  # It is not the unit's own, and has taken others down too.
-            is_news = not all(outage.is_dealt_with for outage in outages)
-            acknowledge(error)
-            others = (each for each in self._under_way.values() if each is not unit)
-            self._restart_later([unit, *(each for each in others if _is_victim(each, outages))])
-            if is_news:
-                raise error
+            if self._keep is None or _call("keep", self._keep, future):
+                self._ledger.keep(unit)
+            else:
+                self._reject(unit, future.get_metrics())
             return
-        failures = self._failures.pop(number, 0) + 1
+        if (cause := cause_of_outage(failure)) is not None:
+            self._recover(unit, cause)
+        else:
+            self._charge(unit, failure)
+
+    def _recover(self, unit: Unit, error: BaseException) -> None:
+        """The failure is not the unit's own, and may have taken others down too."""
+        outages = outages_of(error)
+        # A try that began after an outage was dealt with, and still meets it, would do so for ever.
+        is_news = not all(unit.started_at < each.dealt_with_at < math.inf for each in outages)
+        acknowledge(error)
+        others = (each for each in self._ledger.under_way.values() if each is not unit)
+        self._restart_later([unit, *(each for each in others if _is_victim(each, outages))])
+        if is_news:
+            raise error
+
+    def _charge(self, unit: Unit, error: Exception) -> None:
+        """The unit has used up a try."""
+        failures = self._ledger.failures.pop(unit.number, 0) + 1
         if failures <= self._retries:
-            self._failures[number] = failures
+            self._ledger.failures[unit.number] = failures
             self.metrics.add("stream/retries", 1, reduce="sum")
             self._restart_later([unit])
         elif self._on_error == "skip":
-            _log.warning("Unit %d failed, and is skipped.", number, exc_info=error)
+            _log.warning("Unit %d failed, and is skipped.", unit.number, exc_info=error)
             unit.production.cancel()
             self.metrics.add("stream/failed", 1, reduce="sum")
             self._reject(unit, Metrics(), error)
         else:
             self._restart_later([unit])
-            if getattr(error, "unit", None) is None:
-                add_context(error, before=f"In unit {number}")
-            vars(error)["unit"] = number
-            raise error
+            raise _naming(unit.number, error)
 
     def _reject(self, unit: Unit, measured: Metrics, error: Exception | None = None) -> None:
-        self._remove(unit)
-        self._failures.pop(unit.number, None)
-        self._rejected += 1
-        self._rejected_in_a_row += 1
+        self._ledger.reject(unit)
         self.metrics.add("stream/rejected", 1, reduce="sum")
         self.metrics.merge(measured)  # Only now, so that if it raises, it does so once.
-        if (count := self._rejected_in_a_row) < _REJECTED_BATCHES * self._batch_size:
+        if (count := self._ledger.rejected_in_a_row) < _REJECTED_BATCHES * self._batch_size:
             return
-        self._rejected_in_a_row = 0
+        self._ledger.rejected_in_a_row = 0
         if error is not None:
             raise DataProtoError(
                 f"{count} units in a row were skipped or rejected, so no batch can be filled. The "
@@ -428,7 +391,7 @@ class Stream:
         )
 
     def _hand_out(self) -> DataProtoFuture[DataProto]:
-        units = [self._under_way[number] for number in sorted(self._kept)]
+        units = [unit for _, unit in sorted(self._ledger.kept.items())]
         futures = [unit.production.future() for unit in units]
         try:
             rows = DataProtoFuture.concat(futures, self._pad_values)
@@ -440,7 +403,7 @@ class Stream:
         lengths = [length_of(future) for future in futures]
         columns = {
             "unit": [unit.number for unit in units],
-            "staleness": [self._batches - unit.start for unit in units],
+            "staleness": [self._ledger.batches - unit.start for unit in units],
         }
         labels = DataProto(
             {name: torch.from_numpy(np.repeat(each, lengths)) for name, each in columns.items()},
@@ -449,12 +412,7 @@ class Stream:
         labels.metrics.add("stream/rejected", 0, reduce="sum")
         self.metrics = Metrics()  # If they cannot join the batch's, that is raised once.
         length_of(batch := rows.union(labels))
-        for unit in units:
-            del self._under_way[unit.number]
-            self._failures.pop(unit.number, None)
-        self._kept = []
-        self._delivered += len(units)
-        self._batches += 1
+        self._ledger.deliver_kept()
         return batch
 
 
@@ -468,6 +426,13 @@ def _call(name: str, function: Callable[[Any], T], argument: Any) -> T:
         ) from error
 
 
+def _naming(number: int, error: Exception) -> Exception:
+    if getattr(error, "unit", None) is None:  # Units that share a future share its error.
+        add_context(error, before=f"In unit {number}")
+    vars(error)["unit"] = number
+    return error
+
+
 def _is_victim(unit: Unit, outages: Sequence[Outage]) -> bool:
     """Whether the unit has failed by one of these, or by one that has been dealt with."""
     if not any(part.has_failed for part in unit.production.parts):
@@ -475,6 +440,6 @@ def _is_victim(unit: Unit, outages: Sequence[Outage]) -> bool:
     try:
         unit.production.future()._finished_result()
     except Exception as error:
-        own = outages_of(error)
-        return bool(own) and all(each in outages or each.is_dealt_with for each in own)
+        cause = cause_of_outage(error)
+        return cause is not None and all(o in outages or o.is_dealt_with for o in outages_of(cause))
     return False

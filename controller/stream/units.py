@@ -77,3 +77,17 @@ class Chain:
                     calls.add(call)
                     unvisited.append(call)
         cancel_all(calls)
+
+
+class Failed(Chain):
+    """A try that failed before it had a future."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    @property
+    def parts(self) -> Sequence[Call]:
+        return ()
+
+    def future(self) -> DataProtoFuture[DataProto]:
+        raise self._error

@@ -79,6 +79,7 @@ class Cause(Enum):
     DIED = auto()
     INPUT_LOST = auto()
     STORE_FULL = auto()
+    INTERRUPTED = auto()  # by Ctrl-C, on the local backend
 
 
 class Failure(NamedTuple):

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from controller import DataProtoFuture, Stream, WorkerError, session, wait
+from controller import DataProtoFuture, Stream, WorkerError, WorkerGroup, session, wait
 from controller.stream import episodes
 from dataproto import DataProto, DataProtoError, reduce_metrics
-from tests.controller.engine import column, kill, nap_of, pids, prompt_at, prompts
+from tests.controller.engine import Engine, column, kill, nap_of, pids, prompt_at, prompts
 
 
 def talking(engines, noise=0):
@@ -268,3 +268,84 @@ def test_killing_a_sandbox_costs_only_its_own_episodes_a_retry(on_ray, engines):
     assert column(batch, "unit") == list(range(8))
     assert [unit for unit, _ in starts[8:]] == [unit for unit, rank in starts[:8] if rank == 2]
     assert reduce_metrics(batch.get_metrics())["stream/retries"] == 2
+
+
+@pytest.mark.parametrize("wrapping", ["a task group", "raise from"])
+def test_a_failed_load_is_not_skipped_however_an_episode_wraps_it(engines, wrapping):
+    async def turn(prompt):
+        try:
+            return await engines.generate.submit(prompt)
+        except WorkerError as error:
+            raise ValueError("no turn") from error
+
+    async def in_a_group(prompt):
+        async with asyncio.TaskGroup() as tasks:
+            task = tasks.create_task(turn(prompt))
+        return task.result()
+
+    engines.load.submit(1, failing=range(4))
+    episode = turn if wrapping == "raise from" else in_a_group
+    with Stream(prompts(6), episode, 2, on_error="skip") as stream:
+        with pytest.raises(WorkerError, match="cannot load 1"):
+            next(stream)
+        assert [column(batch, "unit") for batch in stream] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_sandbox_whose_steps_fail_is_avoided_though_its_other_calls_succeed(caplog):
+    caplog.set_level("ERROR", "controller")
+
+    async def episode(prompt):
+        with session(group) as one:
+            try:
+                return await one.generate.submit(prompt)
+            finally:
+                await one.run.submit(lambda worker: None)
+
+    with WorkerGroup(Engine, 4, backend="local") as group:
+        group.workers[0].is_dead = True
+        stream = Stream(prompts(200), episode, 4, retries=3, on_error="skip")
+        reduced = reduce_metrics(DataProtoFuture.concat(stream).get_metrics())
+    assert reduced["generated"] == 200 and reduced["stream/retries"] <= 15
+
+
+@pytest.mark.timeout(60)
+def test_blocking_calls_in_threads_cannot_fill_a_pool(engines):
+    async def episode(prompt):
+        with session(engines) as one:
+            await asyncio.sleep(0.05 * (column(prompt, "id")[0] < 80))
+            return await asyncio.to_thread(one.generate, prompt)
+
+    with Stream(prompts(120), episode, 40) as stream:
+        for step, batch in enumerate(stream):
+            assert column(batch, "version") == [max(step - 1, 0)] * 40
+            engines.load.submit(step + 1)
+
+
+def test_a_task_that_outlives_its_episode_has_lost_its_place(engines):
+    go, tasks, made = threading.Event(), [], []
+
+    async def later(prompt):
+        await asyncio.to_thread(go.wait)
+        made.append(engines.generate.submit(prompt))
+
+    async def episode(prompt):
+        tasks.append(asyncio.create_task(later(prompt)))
+        return prompt
+
+    next(Stream(prompts(1), episode, 1))
+    with session(engines):
+        engines.load.submit(1)
+        go.set()
+        while not made:
+            time.sleep(0.001)
+    assert column(made[0], "version") == [1]
+
+
+def test_a_batch_is_stored_as_its_episode_returns_it():
+    shared = prompt_at(0)
+
+    async def episode(i):
+        shared.batch["id"][0] = i
+        return shared
+
+    assert column(next(Stream(lambda i: i, episode, 4, ahead=0)), "id") == [0, 1, 2, 3]

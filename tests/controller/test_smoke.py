@@ -53,6 +53,7 @@ def batch():
     return DataProto.from_dict(tensors, {"text": np.array(list("abcde"), dtype=object)})
 
 
+@pytest.mark.ray
 def test_every_kind_of_column_comes_back(counters, batch):
     out = counters.echo(batch)
     assert [row.tolist() for row in out.batch["tokens"].unbind()] == [[*range(n)] for n in LENGTHS]
@@ -60,6 +61,7 @@ def test_every_kind_of_column_comes_back(counters, batch):
     assert out.equals(batch)
 
 
+@pytest.mark.ray
 def test_futures_carry_rows_and_metrics_between_groups(counters, batch):
     with WorkerGroup(Doubler, 1) as doubler:
         counted = counters.count.submit(counters.echo.submit(batch))
@@ -68,6 +70,7 @@ def test_futures_carry_rows_and_metrics_between_groups(counters, batch):
     assert reduce_metrics(out.metrics) == {"length": 5}
 
 
+@pytest.mark.ray
 def test_an_error_and_a_death_are_reported(counters):
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         counters.run(lambda: 1 / 0)

@@ -1,7 +1,9 @@
 """What a stream meets in a long run, and its saved folder."""
 
+import gc
 import json
 import pickle
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +14,9 @@ from controller import Stream, WorkerError, WorkerGroup
 from controller.stream import selection
 from dataproto import DataProto, DataProtoError, reduce_metrics
 from tests.controller.engine import Engine, column, prompt_at, prompts
+from tests.controller.probe import echo
 from tests.controller.scheduling.held import Held
+from tests.controller.scheduling.test_scheduler import interrupt_repeatedly
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/stream-version-1"
 
@@ -169,6 +173,64 @@ def test_choosing_units_out_of_order_is_linear(monkeypatch):
             assert chosen.next(0, kept) == kept
             chosen.remove(kept)
     assert counted == {100: 99, 1000: 999}
+
+
+@pytest.mark.timeout(30)
+def test_units_that_share_a_failed_load_raise_each_time(local):
+    loaded = local.load.submit(1, failing=[0])
+    stream = Stream(prompt_at, lambda unit: local.generate.submit(unit, loaded), 2)
+    for _ in range(3):
+        with pytest.raises(WorkerError, match="cannot load 1"):
+            next(stream)
+
+
+def test_a_produce_that_raises_is_the_units_failure(local):
+    def produce(unit):
+        return local.generate.submit(unit, 0 / (column(unit, "id")[0] - 1))
+
+    with pytest.raises(ZeroDivisionError, match="In unit 1") as caught:
+        next(Stream(prompts(4), produce, 2))
+    assert caught.value.unit == 1
+    assert units_of(Stream(prompts(4), produce, 2, on_error="skip")) == [[0, 2], [3]]
+
+
+def test_a_unit_that_had_failed_is_skipped_after_a_resume_too(local, tmp_path):
+    next(first := Stream(prompts(8), failing_on(local, {3}), 2, on_error="skip"))
+    first.save(tmp_path)
+    (second := Stream(prompts(8), failing_on(local, ()), 2, on_error="skip")).load(tmp_path)
+    assert units_of(second) == units_of(first) == [[2, 4], [5, 6], [7]]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("is_async", [False, True])
+def test_ctrl_c_at_any_moment_leaves_a_stream_whole(local, is_async):
+    async def episode(unit):
+        return await local.run.submit(echo, unit)
+
+    produce = episode if is_async else lambda unit: local.run.submit(echo, unit)
+    with Stream(prompt_at, produce, 3, on_error="skip") as stream:
+        for _ in interrupt_repeatedly(lambda: next(stream), 60):
+            state = stream.state_dict(wait=True)
+            Stream(prompt_at, produce, 3).load_state_dict(state)
+            first = state["delivered"]
+            assert state["pending"] == list(range(first, state["started"]))
+            assert column(next(stream), "unit") == [first, first + 1, first + 2]
+
+
+def test_a_failed_load_keeps_no_dropped_group_alive():
+    def fail_and_drop():
+        group = WorkerGroup(Engine, 1, backend="local")
+        with pytest.raises(WorkerError):
+            group.load(group.run.submit(lambda worker: 1 / 0))
+        return weakref.ref(group)
+
+    dropped = fail_and_drop()
+    for _ in range(100):  # Its threads may still be letting go of the call.
+        gc.collect()
+        if dropped() is None:
+            break
+    assert dropped() is None
 
 
 # The folder

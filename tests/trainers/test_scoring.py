@@ -46,6 +46,7 @@ def test_a_failing_row_is_retried_alone_and_then_gets_the_fallback(tmp_path, cap
     assert f"queue/fallbacks. {failed['reward/failure']}" in capsys.readouterr().err
 
 
+@pytest.mark.ray
 def test_without_a_fallback_the_row_stops_the_run_and_is_named(tmp_path, capsys):
     assert run(tmp_path, FAILS.format(prefix=""), ["a", "never"], reward_retries=1) == 1
     said = capsys.readouterr().err.splitlines()[-1]

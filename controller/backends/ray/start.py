@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import os
 import shutil
-import signal
 import site
 import socket
 import tempfile
@@ -20,6 +19,7 @@ import ray
 
 from controller.backends.ray import private
 from controller.errors import ResourceError
+from controller.interrupts import uninterrupted
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -59,7 +59,7 @@ def _knock(address: str) -> None:
 def _start_quietly() -> None:
     home = str(Path.home())
     with (
-        _uninterrupted(),
+        uninterrupted(),  # A Ray that is half started leaves processes behind.
         quietly() as token,
         _environment(**_NO_SPARE_WORKERS),
         private.without_uv_hook(),  # On this one machine, workers can use the driver's Python.
@@ -89,22 +89,6 @@ def quietly() -> Iterator[dict[str, str]]:
     variables = {**_QUIET, **token, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     with _environment(**variables), private.loopback_node():
         yield token
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C until the block ends. A Ray that is half started leaves processes behind."""
-    handler, held = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *received: held.append(received))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
 
 
 @contextmanager

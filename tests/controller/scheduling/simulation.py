@@ -32,6 +32,7 @@ class Session:
     rank: int
     is_open: bool = True
     process: object = None  # that has begun a piece of it
+    has_failed: bool = False
 
 
 class Call:
@@ -291,6 +292,8 @@ class World:
             return False
         session = self.random.choice(still_open)
         session.is_open = False
+        if session.process and not session.has_failed:  # A stateful session is one try.
+            session.process.failures = 0
         self.report(self.schedule.close_session, session.spec)
         assert all(call.has_ended for call in self.calls if call.session is session)
         return True
@@ -357,10 +360,12 @@ class World:
             for each in self.ranks_of[number] if not self.tries[number] else ():
                 self.losses[each] = 0
         if call.queue and failure and not message.is_aborted:
-            process.failures += 1
+            process.failures += not (call.is_pinned and call.session.has_failed)
+            if call.is_pinned:
+                call.session.has_failed = True
             call.failed_on[message.task].add(process)
             call.failed_at[message.task] = self.schedule.now
-        elif call.queue and not (self.tries[number] or number in self.failed):
+        elif call.queue and not (call.is_pinned or self.tries[number] or number in self.failed):
             for each in self.ranks_of[number]:
                 self.processes[each].failures = 0
         answer = None if failure else (call, message.task, message.address)

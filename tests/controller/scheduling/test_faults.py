@@ -53,11 +53,13 @@ def check_broken_until_restart(group, error):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.ray
 def test_after_ctrl_c_a_call_has_reached_every_rank_or_none(group):
     for _ in interrupt_repeatedly(lambda: group.everywhere(all_reduce, 1), 100):
         assert group.everywhere(all_reduce, 100) == [200, 200]
 
 
+@pytest.mark.ray
 def test_a_worker_in_a_process_group_is_not_replaced(group):
     method = group.queued.options(retries=2)
     with pytest.raises(WorkerDiedError, match="restart"):
@@ -65,6 +67,7 @@ def test_a_worker_in_a_process_group_is_not_replaced(group):
     check_broken_until_restart(group, WorkerDiedError)
 
 
+@pytest.mark.ray
 def test_a_worker_killed_while_its_peer_waits(group):
     def die(worker):
         return os.kill(os.getpid(), signal.SIGKILL) if worker.rank == 1 else all_reduce(worker)
@@ -75,6 +78,7 @@ def test_a_worker_killed_while_its_peer_waits(group):
     check_broken_until_restart(group, WorkerDiedError)
 
 
+@pytest.mark.ray
 def test_a_hung_rank_is_named(group):
     hung = group.everywhere.submit(lambda worker: time.sleep(1000 * worker.rank))
     with pytest.raises(WorkerTimeoutError, match="rank 1") as caught:
@@ -83,11 +87,13 @@ def test_a_hung_rank_is_named(group):
     check_broken_until_restart(group, WorkerTimeoutError)
 
 
+@pytest.mark.ray
 def test_time_spent_queued_is_not_a_calls_own(group):
     naps = [group.everywhere.submit(lambda worker: time.sleep(1.2)) for _ in range(3)]
     assert naps[-1].get() == [None, None]
 
 
+@pytest.mark.ray
 def test_nor_is_time_spent_behind_a_failed_call():
     with WorkerGroup(Probe, 2, timeout=3) as group:
         failed = group.everywhere.submit(lambda worker: time.sleep(2.5) if worker.rank else 1 / 0)
@@ -96,6 +102,7 @@ def test_nor_is_time_spent_behind_a_failed_call():
             failed.get()
 
 
+@pytest.mark.ray
 def test_an_error_while_peers_wait_in_a_collective_pairs_nothing_wrongly(group):
     def late_failure(worker):
         time.sleep(0.2)
@@ -109,6 +116,7 @@ def test_an_error_while_peers_wait_in_a_collective_pairs_nothing_wrongly(group):
     check_broken_until_restart(group, WorkerTimeoutError)
 
 
+@pytest.mark.ray
 def test_close_ends_unfinished_calls_and_later_ones(group):
     unfinished = group.everywhere.submit(lambda worker: time.sleep(1000))
     group.close()

@@ -119,6 +119,7 @@ def test_a_restart_repeats_each_methods_last_call_in_order(backend):
             assert calls(group) == [["seed 7", "load 2"]]
 
 
+@pytest.mark.ray
 def test_kills_hangs_and_exceptions_lose_no_row_and_count_none_twice_on_ray(three, tmp_path):
     kill, other_kill, hang, *raising = random.Random(0).sample(range(2000), 103)
 
@@ -136,6 +137,7 @@ def test_kills_hangs_and_exceptions_lose_no_row_and_count_none_twice_on_ray(thre
     assert reduce_metrics(out.metrics) == {"ids": 1999 * 1000, "queue/retries": 103}
 
 
+@pytest.mark.ray
 def test_the_others_go_on_while_one_is_replaced_on_ray(three, tmp_path):
     class Gate:
         """Its replay holds up the new worker, whose process has not seen it yet."""
@@ -161,6 +163,7 @@ def test_the_others_go_on_while_one_is_replaced_on_ray(three, tmp_path):
     assert calls(three)[rank] == [f"seed {10 + rank}", "load gate", "load 2"]
 
 
+@pytest.mark.ray
 def test_a_death_with_neither_retries_nor_a_fallback_breaks_the_group_on_ray(three):
     with pytest.raises(WorkerDiedError, match="restart"):
         three.run.options(retries=0)(rows(1), lambda worker, i: die())
@@ -168,6 +171,7 @@ def test_a_death_with_neither_retries_nor_a_fallback_breaks_the_group_on_ray(thr
         pids(three)
 
 
+@pytest.mark.ray
 def test_a_worker_fills_its_slots_and_no_more_on_ray(overlapping):
     async def meet(worker, i):
         while len(worker.under_way) < 3 and not hasattr(worker, "was_full"):
@@ -179,6 +183,7 @@ def test_a_worker_fills_its_slots_and_no_more_on_ray(overlapping):
     assert overlapping.run(rows(20), meet).batch["id"].tolist() == list(range(20))
 
 
+@pytest.mark.ray
 def test_an_async_piece_is_cancelled_at_its_timeout_and_its_worker_kept_on_ray(overlapping):
     async def sleep_on_one(worker, i):
         await asyncio.sleep(1000 * (i == 1))
@@ -191,6 +196,7 @@ def test_an_async_piece_is_cancelled_at_its_timeout_and_its_worker_kept_on_ray(o
     assert overlapping.everywhere(lambda worker: worker.under_way) == [set()]
 
 
+@pytest.mark.ray
 def test_an_async_piece_that_blocks_the_loop_has_its_worker_replaced_on_ray(overlapping):
     async def block(worker, i):
         time.sleep(1000)
@@ -203,6 +209,7 @@ def test_an_async_piece_that_blocks_the_loop_has_its_worker_replaced_on_ray(over
     assert pids(overlapping) != before and calls(overlapping) == [["load 3"]]
 
 
+@pytest.mark.ray
 def test_after_a_death_with_several_pieces_only_the_culprit_is_charged_on_ray(
     overlapping, tmp_path
 ):
