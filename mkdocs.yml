@@ -12,9 +12,16 @@ nav:
       - container.md
       - metrics.md
       - workers.md
+      - futures.md
       - queues.md
-      - streams.md
+      - order.md
       - weights.md
+      - streams.md
+      - episodes.md
+      - clusters.md
+      - errors.md
+      - troubleshooting.md
+      - tracing.md
       - training.md
       - from-verl.md
       - performance.md
