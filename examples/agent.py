@@ -1,0 +1,244 @@
+"""A small Llama learns, by GRPO, to find a number that a sandbox hides.
+
+    python examples/agent.py runs/agent  # The same command resumes a run that was stopped.
+
+It has three guesses at a number from 0 to 6, and is told "Higher" or "Lower" after each. A policy
+that ignores these hints wins at most 3 games in 7. It needs the extra `hf`.
+"""
+
+import argparse
+import functools
+import json
+import random
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import tokenizers
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+from controller import Dispatch, Stream, Worker, WorkerGroup, register, session
+from dataproto import DataProto, MetricAccumulator
+
+NUMBERS, GUESSES = 7, 3
+GROUP = 8  # games with one secret, which GRPO compares
+BATCH = NUMBERS * GROUP
+EPOCHS = 3  # optimizer steps on each batch
+PADDING = {"tokens": 0, "loss_mask": False, "log_probs": 0.0}
+
+
+def make_llama(folder, seed):
+    """Save a model with random weights, and a tokenizer of the game's words."""
+    words = [*map(str, range(NUMBERS)), "Guess:", "Higher:", "Lower:"]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: token for token, word in enumerate(words)})
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(words), num_hidden_layers=2, initializer_range=0.1, **shape
+    )
+    torch.manual_seed(seed)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+class Sandbox(Worker):
+    def __init__(self):
+        self.games = {}  # Many sessions share a worker, so its state has a key.
+
+    @register(Dispatch.queue())
+    def open(self, game, secret):
+        self.games[game] = secret, []
+        return "Guess: "
+
+    @register(Dispatch.queue())
+    def step(self, game, guess):
+        """What the player is told next, or None at the end of the game."""
+        secret, guesses = self.games[game]
+        guesses.append(guess)
+        if guess == str(secret) or len(guesses) == GUESSES:
+            return None
+        if not guess.isdecimal():
+            return " Guess: "
+        return " Higher: " if int(guess) < secret else " Lower: "
+
+    @register(Dispatch.queue())
+    def release(self, game):
+        """Forget the game, and return its reward."""
+        secret, guesses = self.games.pop(game)
+        return float(str(secret) in guesses)
+
+
+class Generator(Worker):
+    def __init__(self, model):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+
+    @register(Dispatch.queue(retries=2))
+    @torch.no_grad()
+    def generate(self, tokens, seed, max_tokens):
+        """The tokens of a reply, and the log-probability of each."""
+        reply, log_probs, draws = [], [], torch.Generator().manual_seed(seed)
+        for _ in range(max_tokens):
+            scores = self.model(torch.tensor([tokens + reply])).logits[0, -1].log_softmax(-1)
+            reply.append(torch.multinomial(scores.exp(), 1, generator=draws).item())
+            log_probs.append(scores[reply[-1]].item())
+        return reply, log_probs
+
+    @register(Dispatch.ONE_TO_ALL, replay=True)
+    def load(self, weights):
+        weights.load_into(self.model.state_dict())
+
+
+class Learner(Worker):
+    def __init__(self, model, lr, meeting_place):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+        if self.world_size > 1:
+            dist.init_process_group(
+                "gloo", meeting_place, rank=self.rank, world_size=self.world_size
+            )
+            mesh = dist.init_device_mesh("cpu", (self.world_size,))
+            for module in (*self.model.model.layers, self.model):
+                fully_shard(module, mesh=mesh)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr)
+
+    @register(Dispatch.DP_COMPUTE_PROTO, totals=["loss_mask"])
+    def update(self, data):
+        """One step on the clipped objective, as a mean over the policy's tokens on all ranks."""
+        rows, out = data.batch, DataProto(metrics=data.metrics)
+        mask, advantage = rows["loss_mask"][:, 1:], rows["advantage"][:, None]
+        scores = self.model(rows["tokens"][:, :-1]).logits.log_softmax(-1)
+        log_probs = scores.gather(-1, rows["tokens"][:, 1:, None])[..., 0]
+        ratio = (log_probs - rows["log_probs"][:, 1:]).exp()
+        losses = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        loss = losses[mask].sum() / data.total("loss_mask")
+        (loss * self.world_size).backward()  # FSDP takes the mean over ranks, not the sum.
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        out.metrics.add("loss", losses, mask=mask)
+        return out
+
+    @register(Dispatch.WEIGHTS)
+    def weights(self):
+        return self.model.state_dict()  # this rank's shards
+
+    @register(Dispatch.ONE_TO_ALL)
+    def save(self, folder):
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load(self, folder):
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer
+        )
+
+
+async def play(generators, sandboxes, tokenizer, seed, game):
+    """One episode, as one row. Only the policy's own tokens are in its loss mask."""
+    tokens, loss_mask, log_probs, draws = [], [], [], random.Random(f"{seed} {game}")
+    with session(generators, stateful=False) as generator, session(sandboxes) as sandbox:
+        text = await sandbox.open.submit(game, secret=game // GROUP % NUMBERS)
+        try:
+            while text is not None:
+                told = tokenizer.encode(text, add_special_tokens=False)
+                reply, scores = await generator.generate.submit(
+                    tokens + told, seed=draws.getrandbits(32), max_tokens=1
+                )
+                tokens += told + reply
+                loss_mask += [False] * len(told) + [True] * len(reply)
+                log_probs += [0.0] * len(told) + scores
+                text = await sandbox.step.submit(game, tokenizer.decode(reply))
+        finally:
+            reward = await sandbox.release.submit(game)
+    row = {"tokens": tokens, "loss_mask": loss_mask, "log_probs": log_probs, "reward": reward}
+    metrics = {"reward": reward, "turns": sum(loss_mask)}
+    return DataProto({name: torch.tensor([value]) for name, value in row.items()}, metrics=metrics)
+
+
+def add_advantages(batch):
+    """The games come in order, so each GROUP of rows has one secret."""
+    reward = batch.batch["reward"].view(-1, GROUP)
+    advantage = (reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-6)
+    batch.batch["advantage"] = advantage.flatten()
+
+
+def save(run, step, learner, stream):
+    """A checkpoint gets its name only when it is whole, and only then do older ones go."""
+    older, partial = list(run.glob("step-*")), run / "partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    learner.save(partial / "learner")
+    stream.save(partial / "stream")
+    partial.rename(run / f"step-{step}")
+    for folder in older:
+        shutil.rmtree(folder)
+
+
+def resume(run, learner, stream):
+    """Load the last checkpoint, if there is one. Returns its step."""
+    step = max((int(each.name.removeprefix("step-")) for each in run.glob("step-*")), default=0)
+    if step:
+        learner.load(run / f"step-{step}" / "learner")
+        stream.load(run / f"step-{step}" / "stream")
+    return step
+
+
+def train(generators, learner, episode, options):
+    """Yields each step's metrics. The next batch is played while this one is learned from."""
+    interval = MetricAccumulator()
+    with Stream(lambda game: game, episode, BATCH, pad_values=PADDING, retries=2) as stream:
+        done = resume(options.run, learner, stream)
+        generators.load(learner.weights.submit())
+        for step in range(done + 1, options.steps + 1):
+            batch = next(stream).get()
+            add_advantages(batch)
+            for _ in range(EPOCHS):
+                interval.add(learner.update(batch).metrics)
+            generators.load.submit(learner.weights.submit())  # after the games under way
+            yield {"step": step, **interval.flush()}
+            if step % options.save_every == 0:
+                save(options.run, step, learner, stream)
+
+
+@contextmanager
+def start(options, generator=Generator, **settings):
+    """The learner's ranks meet through a file. On several nodes, give them "env://" and --model."""
+    group = functools.partial(WorkerGroup, backend=options.backend)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = options.model or make_llama(scratch, options.seed)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        meeting_place = Path(scratch, "store").as_uri()
+        with (
+            group(generator, options.generators, args=[model], **settings) as generators,
+            group(Sandbox, 2) as sandboxes,
+            group(Learner, options.learners, args=[model, options.lr, meeting_place]) as learner,
+        ):
+            episode = functools.partial(play, generators, sandboxes, tokenizer, options.seed)
+            yield generators, learner, episode
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("run", type=lambda text: Path(text).resolve(), help="a folder for checkpoints")
+parser.add_argument("--model", help="a Hugging Face model with Llama's layout, for the small one")
+parser.add_argument("--steps", type=int, default=50)
+parser.add_argument("--save-every", type=int, default=10)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--lr", type=float, default=5e-4)
+parser.add_argument("--generators", type=int, default=1)
+parser.add_argument("--learners", type=int, default=2)
+parser.add_argument("--backend", default="ray", help='"local" needs --learners 1')
+
+if __name__ == "__main__":
+    options = parser.parse_args()
+    with start(options) as groups:
+        for metrics in train(*groups, options):
+            print(json.dumps(metrics), flush=True)
