@@ -1,0 +1,174 @@
+"""examples/agent.py. Its tests on Ray share one start of its five workers."""
+
+import importlib.util
+import os
+import shutil
+import signal
+import statistics
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from controller import Dispatch, WorkerDiedError, register
+from dataproto import DataProto
+
+HIGHER, LOWER, GUESS = 8, 9, 7  # tokens; a digit is its own
+STEPS = 4
+
+
+@pytest.fixture(scope="module")
+def agent():
+    """It is not in `sys.modules`, so its classes travel by value, as those of a script do."""
+    path = Path(__file__).parents[1] / "examples/agent.py"
+    spec = importlib.util.spec_from_file_location("agent_example", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.fixture(scope="module")
+def groups(agent):
+    class Watched(agent.Sandbox):
+        @register(Dispatch.ONE_TO_ALL)
+        def state(self):
+            return os.getpid(), len(self.games)
+
+    agent.Sandbox = Watched
+    with agent.start(options(agent, "unused")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def run(agent, groups, tmp_path_factory):
+    """The first steps: their log, games and weights, and a copy of the checkpoint of step 2."""
+    generators, learner, episode = groups
+    folder, log, games = tmp_path_factory.mktemp("agent"), [], {}
+    weights = [dict(learner.weights())]
+
+    async def recorded(game):
+        games[game] = await episode(game)
+        return games[game]
+
+    for metrics in agent.train(generators, learner, recorded, options(agent, folder / "whole")):
+        log.append(untimed(metrics))
+        weights.append(dict(learner.weights()))
+        if metrics["step"] == 3:
+            shutil.copytree(folder / "whole", folder / "stopped")
+    return log, games, weights, folder
+
+
+def options(agent, folder, steps=STEPS):
+    return agent.parser.parse_args([str(folder), f"--steps={steps}", "--save-every=2"])
+
+
+def untimed(metrics):
+    return {key: value for key, value in metrics.items() if key != "stream/wait"}
+
+
+def one_process(agent, folder, weights):
+    model = agent.Generator(agent.make_llama(folder, seed=1)).model
+    model.load_state_dict(weights)
+    return model
+
+
+def log_probs_of(model, tokens):
+    """Of one game's guesses, which are every second token."""
+    return model(tokens[None]).logits[0, ::2].log_softmax(-1).gather(1, tokens[1::2, None])[:, 0]
+
+
+def test_advantages_compare_the_games_of_one_secret(agent):
+    batch = DataProto({"reward": torch.tensor([1.0] * 2 + [0.0] * 6 + [1.0] * 8)})
+    agent.add_advantages(batch)
+    spread = (1.5 / 7) ** 0.5
+    expected = [0.75 / spread] * 2 + [-0.25 / spread] * 6 + [0] * 8
+    assert batch.batch["advantage"].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.ray
+def test_each_game_follows_the_rules_and_has_weights_one_step_old(agent, run, tmp_path):
+    log, games, weights, _ = run
+    model = one_process(agent, tmp_path, weights[0])
+    for step, metrics in enumerate(log):
+        model.load_state_dict(weights[max(step - 1, 0)])
+        wins = 0
+        for game in range(56 * step, 56 * (step + 1)):
+            row, secret = games[game].batch[0], game // 8 % 7
+            told, guesses = row["tokens"][::2].tolist(), row["tokens"][1::2].tolist()
+            hints = [GUESS if each > 6 else HIGHER if each < secret else LOWER for each in guesses]
+            assert told == [GUESS, *hints[:-1]]
+            assert len(guesses) == (guesses.index(secret) + 1 if secret in guesses else 3)
+            assert row["loss_mask"].tolist() == [False, True] * len(guesses)
+            assert row["reward"] == (secret in guesses)
+            torch.testing.assert_close(row["log_probs"][1::2], log_probs_of(model, row["tokens"]))
+            wins += secret in guesses
+        assert metrics["reward"] == pytest.approx(wins / 56)
+
+
+@pytest.mark.ray
+def test_the_sharded_learner_takes_the_steps_of_one_process(agent, run, tmp_path):
+    log, games, weights, _ = run
+    model = one_process(agent, tmp_path, weights[0])
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4)
+    rows, means = [games[game].batch[0] for game in range(56)], []
+    for _ in range(3):
+        losses = []
+        for game, row in enumerate(rows):
+            peers = [each["reward"].item() for each in rows[game // 8 * 8 :][:8]]
+            advantage = (row["reward"] - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6)
+            ratio = (log_probs_of(model, row["tokens"]) - row["log_probs"][1::2]).exp()
+            clipped = ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8)
+            losses.append(-advantage * clipped)
+        optimizer.zero_grad()
+        (loss := torch.cat(losses).mean()).backward()
+        optimizer.step()
+        means.append(loss.item())
+    assert log[0]["loss"] == pytest.approx(statistics.mean(means), abs=1e-5)
+    # A weight moves by up to 1.5e-3. Adam magnifies the rounding of a gradient that is near zero.
+    torch.testing.assert_close(weights[1], model.state_dict(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.ray
+def test_a_resumed_run_is_the_same_and_ignores_half_a_checkpoint(agent, groups, run):
+    log, _, weights, folder = run
+    stopped = folder / "stopped"
+    shutil.copytree(folder / "whole/step-4/learner", stopped / "partial/learner")
+    assert [untimed(each) for each in agent.train(*groups, options(agent, stopped))] == log[2:]
+    torch.testing.assert_close(dict(groups[1].weights()), weights[-1], rtol=0, atol=0)
+    assert [each.name for each in stopped.iterdir()] == ["step-4"]
+
+
+@pytest.mark.ray
+def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, run, tmp_path):
+    generators, learner, episode = groups
+    _, sandboxes, tokenizer, seed = episode.args
+    [(victim, _), (survivor, _)] = sandboxes.state()
+    tries, lost, alive = Counter(), {}, [victim]
+
+    class Killing:
+        """A tokenizer that kills the victim in the middle of a game."""
+
+        encode = tokenizer.encode
+
+        def decode(self, reply):
+            if alive:
+                os.kill(alive.pop(), signal.SIGKILL)
+            return tokenizer.decode(reply)
+
+    async def counted(game):
+        tries[game] += 1
+        reader = Killing() if game == 10 else tokenizer
+        try:
+            return await agent.play(generators, sandboxes, reader, seed, game)
+        except WorkerDiedError as error:
+            lost[game] = list(error.ranks)
+            raise
+
+    log = list(agent.train(generators, learner, counted, options(agent, tmp_path, steps=2)))
+    # Sessions go to each rank in turn. One that had not yet reached the worker has lost nothing.
+    assert 10 in lost and all(game % 2 == 0 and ranks == [0] for game, ranks in lost.items())
+    assert [tries[game] for game in range(112)] == [1 + (game in lost) for game in range(112)]
+    assert sum(metrics.get("stream/retries", 0) for metrics in log) == len(lost)
+    [(successor, _), (same, _)] = state = sandboxes.state()
+    assert successor != victim and same == survivor
+    assert [open_games for _, open_games in state] == [0, 0]
