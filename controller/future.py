@@ -115,6 +115,7 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
         ```
         """
         if (call := self._call) is None:
+            self._result()
             yield np.arange(length_of(self)), self
             return
         given = 0

@@ -11,6 +11,7 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
@@ -30,7 +31,7 @@ class NeedsAThread(Protocol):
 
 
 # Every call depends on these threads, so a finalizer that runs on one must not wait.
-scheduling_threads: dict[int, object] = {}
+scheduling_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 episode_threads: dict[int, Waker] = {}
 # Workers whose calls were left unfinished by `submit`. Any thread that waits serves them.
 unattended: set[NeedsAThread] = set()
@@ -225,7 +226,7 @@ def wake_waiters() -> None:
 
 
 def is_scheduling() -> bool:
-    return threading.get_ident() in scheduling_threads
+    return threading.current_thread() in scheduling_threads
 
 
 def is_on_episode_loop() -> bool:

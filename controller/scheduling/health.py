@@ -7,17 +7,28 @@ nothing, since they fail everywhere. Nor does an outage of all, since a trial mu
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 SICK_AFTER = 3  # failed tries in a row
 _LONGEST_PAUSE = 1024  # successes of its peers, between two trials
 _LEAST_REFUTED = 3
+_MEMORY = 0.99
 _CHANCE = 1e-7  # that a sound worker of a flaky service is taken for broken
+
+
+class Try(Enum):
+    """What a failed try says of its worker, if another finishes the piece."""
+
+    FLUKE = auto()  # It was healthy.
+    TRIAL = auto()  # It was sick, and its peers were succeeding.
+    NOTHING = auto()  # It was sick, and so may all have been.
 
 
 @dataclass(eq=False, slots=True)
 class Health:
-    successes: int = 0
-    flukes: int = 0  # failed tries whose piece was finished later
+    # Of about its last hundred tries:
+    successes: float = 0
+    flukes: float = 0  # failed tries, while it was not sick, whose piece was finished later
     # Since its last success:
     failures: int = 0
     trials: int = 0
@@ -31,7 +42,7 @@ class Health:
         return self.failures >= SICK_AFTER
 
     def succeed(self) -> None:
-        self.successes += 1
+        self.successes, self.flukes = self.successes * _MEMORY + 1, self.flukes * _MEMORY
         self.failures = self.trials = self.refuted = 0
 
     def fail(self, group_successes: int) -> None:

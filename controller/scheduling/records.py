@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from controller.scheduling.health import Health, Try
 from controller.scheduling.order import Order
 from controller.transport.messages import Failure
 
@@ -111,8 +112,7 @@ class Piece:
     failures: int = 0  # the tries that it has used up
     retries: int = 0  # how often it has been run again, at its own expense or not
     runs_alone: bool = False  # after a death, so that another tells which piece is to blame
-    # The `Health` of each worker that has failed it, and whether that try was the worker's trial.
-    failed_on: dict[Any, bool] = field(default_factory=dict)
+    failed_on: dict[Health, Try] = field(default_factory=dict)  # by worker
     choosy_until: float = -math.inf  # Until then a retry waits for a worker that is likely to do.
 
 

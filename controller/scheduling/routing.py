@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Collection, Iterable, Sequence
 
-from controller.scheduling.health import SICK_AFTER
+from controller.scheduling.health import SICK_AFTER, Try
 from controller.scheduling.records import Attempt, Piece, Replica, SessionState
 from controller.scheduling.workers import WorkerState
 
@@ -77,8 +77,9 @@ class Router:
             session.has_failed = True
         for rank in attempt.failures:
             health = self._workers[rank].health
+            if_sick = Try.TRIAL if attempt.is_trial else Try.NOTHING
+            piece.failed_on[health] = if_sick if health.is_sick else Try.FLUKE
             health.fail(self._successes)
-            piece.failed_on[health] = attempt.is_trial
         is_open = session is not None and session in self._workers[session.rank].sessions
         if session is not None and is_open and not session.spec.is_stateful:
             others = [r for r in session.spec.places if attempt.failures.keys().isdisjoint(r.ranks)]
@@ -92,11 +93,11 @@ class Router:
         self._succeed(attempt.tasks)
         if not piece.failed_on:
             return []
-        for health, was_a_trial in piece.failed_on.items():
-            health.flukes += 1
-            health.refuted += was_a_trial and health.is_sick
+        for health, kind in piece.failed_on.items():
+            health.flukes += kind is Try.FLUKE
+            health.refuted += kind is Try.TRIAL and health.is_sick
         peers = [worker.health for worker in self._workers]
-        suspects = [(rank, each) for rank, each in enumerate(peers) if piece.failed_on.get(each)]
+        suspects = [(rank, each) for rank, each in enumerate(peers) if each in piece.failed_on]
         return [rank for rank, health in suspects if health.is_broken(peers)]
 
     def close(self, session: SessionState) -> None:

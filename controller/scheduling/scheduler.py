@@ -130,15 +130,12 @@ class Scheduler:
     # Its own thread
 
     def _run(self) -> None:
-        waiting.scheduling_threads[threading.get_ident()] = self
+        waiting.scheduling_threads.add(self._thread)
         while self.schedule.stopped_because is None:
             self._step()
         self.has_ended = True
         self._drain()
         del running[self]
-        for thread, owner in waiting.scheduling_threads.copy().items():
-            if owner is self:
-                waiting.scheduling_threads.pop(thread, None)
 
     def _step(self) -> None:
         schedule = self.schedule
@@ -213,8 +210,8 @@ class Scheduler:
     # Other threads
 
     def _on_reply(self, *reply: Any) -> None:
-        if self.group.has_processes and not self.has_ended:  # Ray has one thread for these.
-            waiting.scheduling_threads.setdefault(threading.get_ident(), self)
+        if self.group.has_processes:  # Ray has one thread for these.
+            waiting.scheduling_threads.add(threading.current_thread())
         self.post(self._receive, *reply)
 
     def _report(self, call: Call, job: Callable[[], T], then: Callable[[T], None]) -> None:

@@ -290,8 +290,8 @@ def test_chaos_delivers_every_unit_once_within_the_true_bound(on_ray, engines):
     generate, delivered, failed_loads = engines.generate.options(retries=3), [], 0
     produce = lambda prompt: generate.submit(prompt, nap_of(column(prompt, "id")))  # noqa: E731
     victims, is_failing = pids(engines), False
-    with Stream(prompts(160), produce, 8, ahead=1, max_staleness=2, retries=2) as stream:
-        while len(delivered) < 160:
+    with Stream(prompts(240), produce, 8, ahead=1, max_staleness=2, retries=2) as stream:
+        while len(delivered) < 240:
             step = len(delivered) // 8
             try:
                 batch = next(stream).get()
@@ -309,5 +309,5 @@ def test_chaos_delivers_every_unit_once_within_the_true_bound(on_ray, engines):
                 kill(victims[step % 2])
             is_failing |= step in (8, 13)  # and so are all loads, until one has been noticed
             engines.load.submit(step + 1, 0.05, failing=range(4) if is_failing else ())
-    assert sorted(delivered) == list(range(160)) and 2 <= failed_loads <= 6
+    assert sorted(delivered) == list(range(240)) and 2 <= failed_loads <= 6
     assert [a == b for a, b in zip(victims, pids(engines))] == [False, False, True, False]

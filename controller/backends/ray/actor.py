@@ -24,7 +24,8 @@ def actor_class(name: str, classes: Mapping[str, type]) -> Any:
                 namespace[direct_name(role, method)] = _forwarder(role, method, is_async)
     if is_async:
         namespace |= _async_shell()
-    ray.method(num_returns=2)(namespace["dataproto_serve"])
+    # Ray's task events would show one name for every call, and cost the driver time.
+    ray.method(num_returns=2, enable_task_events=False)(namespace["dataproto_serve"])
     # The schedule limits what runs at once. Ray's own limit, 1,000, would be a hidden one.
     options: dict[str, Any] = {"max_concurrency": 2**30 if is_async else 1}
     return ray.remote(**options)(type(name, (), namespace))

@@ -33,6 +33,7 @@ class RayStore:
         self._session = session
         self._cutters = dict(cutters or {})
         self._groups: dict[object, Iterable[Node]] = {}  # with their nodes
+        self._lent: set[Node] = set()  # whose cutters some weights may need
 
     @property
     def is_running(self) -> bool:
@@ -93,6 +94,7 @@ class RayStore:
     def for_workers(self, nodes: Set[Node]) -> RayStore:
         self.check()
         has_others = bool(self._cutters or nodes - {self.node})
+        self._lent.update(nodes if has_others else ())
         return RayStore(self._session, {n: self._cutter(n) for n in nodes if has_others})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,14 +108,17 @@ class RayStore:
                 self._cutter(node)
 
     def detach(self, group: object) -> None:
-        """Let go of the cutters of nodes that no group uses, so that an autoscaler can free those.
+        """End the cutters of nodes that no group uses, so that an autoscaler can free those.
 
-        Ray ends each after its last cut, unless weights that are kept for a replay still need it.
+        Weights that are kept for a replay may still need one. Ray ends that when they are dropped.
         """
         self._groups.pop(group, None)
         used = {node for nodes in self._groups.copy().values() for node in (self.node, *nodes)}
         for node in self._cutters.copy().keys() - used:
-            self._cutters.pop(node, None)
+            cutter = self._cutters.pop(node, None)
+            if cutter is not None and node not in self._lent and self.is_running:
+                cutter.__ray_terminate__.remote()  # after the cuts that it still has to make
+            self._lent.discard(node)
 
     def _cutter(self, node: Node) -> Any:
         if (cutter := self._cutters.get(node)) is None:

@@ -67,7 +67,7 @@ class TestNodesThatComeAndGo:
             starting.result()
         assert backend.waiting_for is None and backend.nodes == [node.node_id]
         assert cutters() == 2
-        backend.stop()
+        backend.stop(0)
         eventually(lambda: cutters() == 1, 60)
         store.detach("another group")
         cluster.remove_node(node)
