@@ -110,8 +110,8 @@ def test_a_priority_passes_the_backlog_but_no_ordinary_call(local):
 def test_nothing_overtakes_its_own_input(local):
     with Held(local):
         made = local.generate.options(slots=1).submit(rows(6))
-        local.load.options(priority=1).submit(local.run.submit(lambda w, data: len(data), made))
-        assert column(made, "version") == [0] * 6
+        load = local.load.options(priority=1).submit(made)  # The batch is the new "version".
+        assert column(made, "version") == [0] * 6 and load.get() == [None, None]
 
 
 def test_a_stateful_sessions_calls_are_not_retried(engines):

@@ -42,9 +42,10 @@ def test_a_version_1_run_goes_on_with_the_next_prompts(tmp_path):
     assert old.splitlines()[-4:] == new.splitlines()[-4:]
 
 
-def test_a_version_2_run_resumes_with_the_rollouts_that_it_holds(tmp_path):
-    shutil.unpack_archive(FIXTURES / "run-version-2.tar.xz", tmp_path, filter="data")
-    held = DataProto.load_from_disk(tmp_path / "run/checkpoints/step-000002/units/2.safetensors")
+@pytest.mark.parametrize(("version", "units"), [(2, "units"), (3, "stream/stream-units-0")])
+def test_a_saved_run_resumes_with_the_rollouts_that_it_holds(tmp_path, version, units):
+    shutil.unpack_archive(FIXTURES / f"run-version-{version}.tar.xz", tmp_path, filter="data")
+    held = DataProto.load_from_disk(tmp_path / f"run/checkpoints/step-000002/{units}/2.safetensors")
     assert train(tmp_path / "run", "--resume", steps=4) == 0
     assert column(tmp_path / "run", "tokens/total") == [112, 224, 336, 448]
     assert column(tmp_path / "run", "staleness/max") == [0, 1, 1, 1]

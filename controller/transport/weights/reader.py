@@ -18,7 +18,7 @@ from controller.transport.packet import Packed, borrowed, pack
 from controller.transport.store import Handle, Node, Store
 from controller.transport.weights.geometry import Box, Slices, overlap, shape_of, volume
 from controller.transport.weights.index import ChunkKey, Family
-from controller.transport.weights.writer import CHUNK_BYTES, SMALL_BYTES
+from controller.transport.weights.writer import CHUNK_BYTES, SMALL_BYTES, STACK_BYTES
 
 T = TypeVar("T")
 
@@ -50,8 +50,8 @@ class Wanted(NamedTuple):
         return sum(overlap(each.box, self.box) is not None for each in self.family.shards) > 1
 
     def in_parts(self) -> Iterator[Wanted]:
-        """Each is no larger than a chunk."""
-        step = CHUNK_BYTES // self.size_of_each
+        """Each is no larger than `STACK_BYTES`."""
+        step = STACK_BYTES // self.size_of_each
         for start in range(0, len(self.members), step):
             part = slice(start, start + step)
             yield self._replace(members=self.members[part], targets=self.targets[part])
@@ -106,7 +106,7 @@ class Reader:
                 direct.append(each)
         self._fill((each, each.targets) for each in direct)
         # A view costs more than a small tensor's bytes, so these are first put together as stacks.
-        for batch in in_batches(scattered, lambda each: len(each.members) * each.size_of_each):
+        for batch in in_batches(scattered, lambda w: len(w.members) * w.size_of_each, STACK_BYTES):
             self._fill_through_stacks(batch)
 
     def _fill_through_stacks(self, batch: list[Wanted]) -> None:
@@ -159,12 +159,14 @@ class Reader:
         return self.store.prefetch([next(made) if r.is_cut else r.chunk.handle for r in window])
 
 
-def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """Consecutive items that together are no larger than a chunk, or else one alone."""
+def in_batches(
+    items: Iterable[T], size_of: Callable[[T], int], most: int = CHUNK_BYTES
+) -> Iterator[list[T]]:
+    """Consecutive items that together have at `most` so many bytes, or else one alone."""
     batch: list[T] = []
     total = 0
     for item in items:
-        if (total := total + size_of(item)) > CHUNK_BYTES and batch:
+        if (total := total + size_of(item)) > most and batch:
             yield batch
             batch, total = [], size_of(item)
         batch.append(item)

@@ -18,6 +18,7 @@ from controller.transport.weights.geometry import Box, Layout, Layouts, Shape, s
 from dataproto import DataProtoError
 
 CHUNK_BYTES = 24 << 20  # glibc reuses blocks of under 32 MiB, and maps larger ones afresh.
+STACK_BYTES = CHUNK_BYTES // 2  # Stacking copies, into private memory, so such chunks are smaller.
 SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
 _SAMPLES = 1024
 
@@ -84,7 +85,7 @@ class Writer:
             elif is_stable and (first := self._tied_to(name, local, layout, result)):
                 self._ties.setdefault(first, []).append(name)
             elif size < SMALL_BYTES:
-                if self._waiting_bytes + size > CHUNK_BYTES:
+                if self._waiting_bytes + size > STACK_BYTES:
                     yield self._chunk()
                 self._add((id(layout), local.dtype, local.device), name, local, layout, is_stable)
             else:
