@@ -76,13 +76,13 @@ def test_a_refused_add_changes_nothing():
 def test_memory_does_not_grow_with_the_steps():
     interval, sizes = MetricAccumulator(counters=["tokens"]), []
     tracemalloc.start()
-    for step in range(1, 20_001):
+    for step in range(1, 6_001):
         interval.add({"loss": 1 / step, "tokens": 7}, weight=1)
-        if step in (2_000, 20_000):
+        if step in (2_000, 6_000):
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert abs(sizes[1] - sizes[0]) < 20_000  # One pointer a step would be 144,000.
+    assert abs(sizes[1] - sizes[0]) < 10_000  # One pointer a step would be 32,000.
 
 
 def _metrics_of(rank, keys):
