@@ -80,7 +80,7 @@ class Scoring:
             raise DataProtoError(
                 f"{reason} It had {config.reward_retries} retries. To give such a response a "
                 "score and go on, set reward_fallback."
-            )
+            ) from None
         if not self._has_fallen_back:
             self._has_fallen_back = True
             self._say(f"A response got reward_fallback; see the log's queue/fallbacks. {reason}")

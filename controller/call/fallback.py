@@ -26,7 +26,9 @@ def fall_back(plan: Plan, store: Store, message: Message, fault: Fault) -> Answe
         with ahead_of(spec.order):
             result = spec.queue.fallback(piece, error)
     except Exception as raised:
-        if raised is not error:  # It keeps its class, which a caller may be catching.
+        is_from_none = raised.__suppress_context__ and raised.__cause__ is None
+        if raised is not error and not is_from_none:
+            # It keeps its class, which a caller may be catching.
             add_context(raised, after=f"The fallback of {spec.method} raised this. {error}")
         raise
     if piece is not None and not transit.is_batch(result):

@@ -172,6 +172,12 @@ def test_a_fallback_that_raises_names_the_method_the_rows_and_the_workers_error(
     with pytest.raises(ValueError, match=said):
         two.queued.options(fallback=fallback)(fail_on_two, rows(3))
 
+    def says_it_all(piece, error):
+        raise ValueError("no default") from None
+
+    with pytest.raises(ValueError, match="^no default$"):
+        two.queued.options(fallback=says_it_all)(fail_on_two, rows(3))
+
 
 @pytest.mark.timeout(60)
 def test_no_finalizer_waits_for_its_own_thread(engines):
