@@ -28,11 +28,24 @@ def agent():
 
 
 @pytest.fixture(scope="module")
-def groups(agent):
+def ranks_of_games(tmp_path_factory):
+    """A folder in which the sandboxes note where each game was last opened."""
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def groups(agent, ranks_of_games):
     class Watched(agent.Sandbox):
+        notes = ranks_of_games
+
         @register(Dispatch.ONE_TO_ALL)
         def state(self):
             return os.getpid(), len(self.games)
+
+        @register(Dispatch.queue())
+        def open(self, game, secret):
+            Path(self.notes, str(game)).write_text(str(self.rank))
+            return super().open(game, secret)
 
     agent.Sandbox = Watched
     with agent.start(options(agent, "unused")) as started:
@@ -139,20 +152,23 @@ def test_a_resumed_run_is_the_same_and_ignores_half_a_checkpoint(agent, groups, 
 
 
 @pytest.mark.ray
-def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, run, tmp_path):
+def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, ranks_of_games, tmp_path):
     generators, learner, episode = groups
     _, sandboxes, tokenizer, seed = episode.args
-    [(victim, _), (survivor, _)] = sandboxes.state()
-    tries, lost, alive = Counter(), {}, [victim]
+    before, tries, lost, victims = [pid for pid, _ in sandboxes.state()], Counter(), {}, []
+
+    def rank_of(game):
+        return int((ranks_of_games / str(game)).read_text())
 
     class Killing:
-        """A tokenizer that kills the victim in the middle of a game."""
+        """A tokenizer that kills the sandbox of game 10 in the middle of that game."""
 
         encode = tokenizer.encode
 
         def decode(self, reply):
-            if alive:
-                os.kill(alive.pop(), signal.SIGKILL)
+            if not victims:
+                victims.append(rank_of(10))
+                os.kill(before[victims[0]], signal.SIGKILL)
             return tokenizer.decode(reply)
 
     async def counted(game):
@@ -166,9 +182,9 @@ def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, run, t
 
     log = list(agent.train(generators, learner, counted, options(agent, tmp_path, steps=2)))
     # Sessions go to each rank in turn. One that had not yet reached the worker has lost nothing.
-    assert 10 in lost and all(game % 2 == 0 and ranks == [0] for game, ranks in lost.items())
+    assert 10 in lost and all(game % 2 == 0 and ranks == victims for game, ranks in lost.items())
     assert [tries[game] for game in range(112)] == [1 + (game in lost) for game in range(112)]
     assert sum(metrics.get("stream/retries", 0) for metrics in log) == len(lost)
-    [(successor, _), (same, _)] = state = sandboxes.state()
-    assert successor != victim and same == survivor
-    assert [open_games for _, open_games in state] == [0, 0]
+    after, open_games = zip(*sandboxes.state())
+    assert [rank for rank in (0, 1) if after[rank] != before[rank]] == victims
+    assert open_games == (0, 0)

@@ -41,11 +41,13 @@ def quiet_cluster(**head):
             cluster.shutdown()
 
 
-def assert_nothing_is_left():
+def assert_nothing_is_left(lost_node=None):
+    """Ray lists the actors of a lost node as alive until its health checks have all failed."""
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
         states = {group["state"] for group in ray.util.placement_group_table().values()}
-        states |= {actor["State"] for actor in ray._private.state.actors().values()}
+        actors = ray._private.state.actors().values()
+        states |= {actor["State"] for actor in actors if actor["Address"]["NodeID"] != lost_node}
         if states <= {"REMOVED", "DEAD"}:
             return
         time.sleep(0.1)
@@ -149,7 +151,7 @@ class TestTwoNodes:
             with pytest.raises(WorkerDiedError) as caught:
                 running.get()
             assert caught.value.ranks == [r for r in range(4) if nodes[r] == node.node_id]
-        assert_nothing_is_left()
+        assert_nothing_is_left(node.node_id)
 
 
 def test_a_full_object_store_and_a_ray_that_is_gone():

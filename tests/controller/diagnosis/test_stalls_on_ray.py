@@ -29,6 +29,7 @@ def started():
 def group(started, stalls):
     if status(started).groups[0].condition:  # A timeout has broken it.
         started.restart()
+    started.update(import_this_module)  # That takes long enough to be reported as a stall.
     stalls.after(0.5)
     return started
 
@@ -36,6 +37,10 @@ def group(started, stalls):
 @pytest.fixture
 def go(tmp_path):
     return tmp_path / "go"
+
+
+def import_this_module(worker):
+    pass
 
 
 def next_batch(go):
