@@ -1,6 +1,8 @@
+import gc
 import sys
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from controller.runtime import Runtime
@@ -14,6 +16,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """There is one Ray at a time, so only a run without it is spread over the cores."""
+    return None if config.option.markexpr == "not ray" else 0
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # Each core has a process already.
+        torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, which is slow if it goes through all that has been imported."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
@@ -55,7 +72,6 @@ def no_shared_ray():
 def tiny_gpt2(tmp_path_factory):
     """The folder of a Hugging Face model with random weights, eight words and a chat template."""
     import tokenizers
-    import torch
     import transformers
 
     words = {
