@@ -47,7 +47,8 @@ def test_a_later_load_waits_until_the_session_closes(engines):
         behind = engines.generate.submit(rows(1))
         assert column(one.generate(rows(2)), "version") == [0, 0]
         assert wait([load, behind], timeout=0.05)[0] == []
-    assert column(behind, "version") == [1] and load.done()
+    assert column(behind, "version") == [1]
+    load.get()
 
 
 def test_on_the_local_backend_what_waited_has_run_when_the_session_closes(local):
