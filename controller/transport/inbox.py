@@ -78,7 +78,8 @@ class Inbox:
         for chunk in self._writer.chunks(result):
             self.chunk_bytes += size_of(chunk)
             yield chunk
-            del chunk  # so that the next can have its memory
+            if isinstance(chunk, Packet):  # Ray holds on to it, and the next needs its memory.
+                chunk.buffers.clear()
 
     def answer(self, result: Any) -> tuple[Header, Packed]:
         """What the driver is told of the result, and its body."""

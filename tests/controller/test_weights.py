@@ -294,7 +294,7 @@ def test_a_worker_that_is_killed_during_a_sync_gets_all_the_newest_weights(
 
 def test_a_rank_that_dies_between_two_chunks_fails_the_call(backend, on_ray):
     def layers(worker):
-        yield from ((f"{n}", torch.zeros(5_000_000)) for n in range(3))
+        yield from ((f"{n}", torch.zeros(5_000_000)) for n in range(4))
         os.kill(os.getpid(), signal.SIGKILL)
 
     with WorkerGroup(Model, 1) as learner, pytest.raises(WorkerDiedError, match="rank 0"):
@@ -306,7 +306,7 @@ def test_a_model_is_stored_and_read_in_chunks_of_bounded_size(group):
         return {"w": torch.arange(20_000_000, dtype=torch.int32).view(1, 2, -1)}
 
     weights = group.weights(lambda worker: wide(worker) if worker.rank else None)
-    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= 24 << 20
+    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= 48 << 20
     assert weights["w"].equal(wide(None)["w"])
     assert weights.get_slice("w")[0, :, ::4_500_000].tolist() == [
         [0, 4_500_000, 9_000_000],

@@ -17,8 +17,8 @@ from controller.transport.packet import Packed, pack
 from controller.transport.weights.geometry import Box, Layout, Layouts, Shape, slabs
 from dataproto import DataProtoError
 
-CHUNK_BYTES = 24 << 20  # glibc reuses blocks of under 32 MiB, and maps larger ones afresh.
-STACK_BYTES = CHUNK_BYTES // 2  # Stacking copies, into private memory, so such chunks are smaller.
+CHUNK_BYTES = 48 << 20  # Ray spends milliseconds on each object, but a chunk may be a private copy.
+STACK_BYTES = 12 << 20  # glibc reuses blocks of under 32 MiB, and maps larger ones afresh.
 SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
 _SAMPLES = 1024
 
@@ -85,11 +85,12 @@ class Writer:
             elif is_stable and (first := self._tied_to(name, local, layout, result)):
                 self._ties.setdefault(first, []).append(name)
             elif size < SMALL_BYTES:
-                if self._waiting_bytes + size > STACK_BYTES:
+                if self._waiting_bytes + size > CHUNK_BYTES:
                     yield self._chunk()
-                self._add((id(layout), local.dtype, local.device), name, local, layout, is_stable)
+                key = id(layout), local.dtype, local.device, self._waiting_bytes // STACK_BYTES
+                self._add(key, name, local, layout, is_stable)
             else:
-                for slab, box in slabs(local.detach(), layout.box, CHUNK_BYTES):
+                for slab, box in slabs(local.detach(), layout.box, CHUNK_BYTES // 2):
                     if self._waiting_bytes + slab.nbytes > CHUNK_BYTES:
                         yield self._chunk()
                     self._add((name, box), name, slab, layout._replace(box=box), is_stable)
