@@ -306,7 +306,7 @@ def test_a_model_is_stored_and_read_in_chunks_of_bounded_size(group):
         return {"w": torch.arange(20_000_000, dtype=torch.int32).view(1, 2, -1)}
 
     weights = group.weights(lambda worker: wide(worker) if worker.rank else None)
-    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= 48 << 20
+    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= 24 << 20
     assert weights["w"].equal(wide(None)["w"])
     assert weights.get_slice("w")[0, :, ::4_500_000].tolist() == [
         [0, 4_500_000, 9_000_000],

@@ -17,7 +17,8 @@ from controller.transport.packet import Packed, pack
 from controller.transport.weights.geometry import Box, Layout, Layouts, Shape, slabs
 from dataproto import DataProtoError
 
-CHUNK_BYTES = 48 << 20  # Ray spends milliseconds on each object, but a chunk may be a private copy.
+# Ray spends milliseconds on each object, but fetches one twice if a store holds only a few of them.
+CHUNK_BYTES = 24 << 20
 STACK_BYTES = 12 << 20  # glibc reuses blocks of under 32 MiB, and maps larger ones afresh.
 SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
 _SAMPLES = 1024
