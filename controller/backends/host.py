@@ -25,6 +25,9 @@ from controller.worker import Worker
 Served = tuple[Packed, Packed]
 Meshes = dict[str, tuple[int, bool]]
 
+# All else is a method's failure, also what is no `Exception`, such as torch's `CheckpointException`.
+_INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
+
 _NESTED_LOOP = ("from a running event loop", "loop is already running", "another loop is running")
 _NESTED_LOOP_ADVICE = (
     ". On Ray, a class with any `async def` runs all of its methods on an event loop. Make this "
@@ -63,7 +66,9 @@ class Host:
         try:
             inbox = Inbox(message, self._last_gathered)
             return self._answer(envelope, inbox, self._run(envelope, inbox), start)
-        except (Exception, asyncio.CancelledError) as error:
+        except _INTERRUPTS:
+            raise
+        except BaseException as error:
             return self._failure(envelope, inbox, error, start)
         finally:
             self._cancelled.discard(envelope.number)
@@ -75,7 +80,9 @@ class Host:
             inbox = Inbox(message, self._last_gathered)
             yield from inbox.chunks(self._run(envelope, inbox))
             _, reply = self._answer(envelope, inbox, None, start)
-        except (Exception, asyncio.CancelledError) as error:
+        except _INTERRUPTS:
+            raise
+        except BaseException as error:
             _, reply = self._failure(envelope, inbox, error, start)
         yield reply
 
@@ -89,7 +96,9 @@ class Host:
             body, reply = self._answer(envelope, inbox, result, start)
             # The next call may change the worker's memory before Ray has stored this answer.
             return detached(body), detached(reply)
-        except (Exception, asyncio.CancelledError) as error:
+        except _INTERRUPTS:
+            raise
+        except BaseException as error:
             return self._failure(envelope, inbox, error, start)
         finally:
             self._cancelled.discard(envelope.number)

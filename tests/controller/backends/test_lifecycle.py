@@ -340,3 +340,22 @@ def test_stop_kills_the_busy_at_once_and_the_slow_when_the_time_is_up(
     assert all(is_gone(pid) for family in families for pid in family)
     assert os.listdir(tmp_path) == ["1"]
     assert "rank 1 of Plain did not exit within 1 s" in caplog.text
+
+
+def load_checkpoint(worker, folder):
+    dcp.load({"w": torch.zeros(2)}, checkpoint_id=folder)
+
+
+async def load_checkpoint_async(worker, folder):
+    load_checkpoint(worker, folder)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_error_that_is_no_exception_fails_its_call_as_any_other(backend, tmp_path):
+    assert not issubclass(dcp.CheckpointException, Exception)
+    with WorkerGroup(Engine, 1, backend=backend) as group:
+        before = group.run(lambda worker: os.getpid())
+        for method, function in (group.run, load_checkpoint), (group.wait, load_checkpoint_async):
+            with pytest.raises(WorkerError, match="failed on rank 0: CheckpointException"):
+                method(function, tmp_path / "absent")
+        assert group.run(lambda worker: os.getpid()) == before
