@@ -25,7 +25,7 @@ from controller.worker import Worker
 Served = tuple[Packed, Packed]
 Meshes = dict[str, tuple[int, bool]]
 
-# All else is a method's failure, also what is no `Exception`, such as torch's `CheckpointException`.
+# Anything else is the method's failure. Torch's `CheckpointException`, for one, is no `Exception`.
 _INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 
 _NESTED_LOOP = ("from a running event loop", "loop is already running", "another loop is running")
