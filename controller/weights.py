@@ -5,17 +5,42 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from controller.transport.packet import ByReference
-from controller.transport.weights.geometry import Box, Layouts, shape_of, whole
+from controller.transport.weights.geometry import (
+    Box,
+    Layout,
+    Layouts,
+    is_same_view,
+    shape_of,
+    slabs,
+    whole,
+)
 from controller.transport.weights.index import Family
 from controller.transport.weights.reader import Reader, Wanted, in_batches
+from controller.transport.weights.targets import (
+    check_conversion,
+    check_writable,
+    copies_in,
+    have_same_bytes,
+    is_extra_state,
+    lossy_conversion,
+    may_lose_values,
+)
+from controller.transport.weights.writer import CHUNK_BYTES
 from dataproto import DataProtoError
+
+
+class LoadResult(NamedTuple):
+    """What `Weights.load_into` returns."""
+
+    missing_keys: list[str]  # which only the target has
+    unexpected_keys: list[str]  # which only the weights have
 
 
 class Weights(Mapping[str, Tensor], ByReference):
@@ -48,43 +73,38 @@ class Weights(Mapping[str, Tensor], ByReference):
         """
         return TensorSlice(self, name)
 
-    def load_into(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Copy each tensor in place into that of the same name, on any device and of any dtype.
+    def load_into(self, target: nn.Module | Mapping[str, Any], strict: bool = True) -> LoadResult:
+        """Copy each tensor in place into that of the same name, on any device.
 
-        A `DTensor` reads only its own shard, with no collective. Names and shapes are checked
-        before anything changes.
+        A `DTensor` reads only its own shard, with no collective. Floats are rounded to the target's
+        dtype. These raise before anything changes: other names or shapes, a conversion that would
+        lose the values, and different weights for targets that are tied.
 
         Args:
-            state_dict: The tensors to fill, such as `model.state_dict()`.
+            target: A module, or a dict of the tensors to fill.
             strict: With False, a name that only one side has is passed over.
+
+        Returns:
+            The `missing_keys` and the `unexpected_keys`, as `load_state_dict` does.
         """
-        if not isinstance(state_dict, Mapping):
+        if not isinstance(target, nn.Module | Mapping):
             raise DataProtoError(
-                f"load_into takes a dict of tensors, not a {type(state_dict).__name__}. "
-                "Pass model.state_dict()."
+                f"load_into takes a module or a dict of tensors, not a {type(target).__name__}."
             )
-        families, members, layouts = self._family_of, self._member_of, Layouts()
-        if strict and families.keys() != state_dict.keys():
-            raise _other_names(self, state_dict)
-        wanted: dict[tuple[Family, int], Wanted] = {}
-        for name, target in state_dict.items():
-            if (family := families.get(name)) is None:
-                continue
-            local, layout = layouts.of(name, target)
-            if layout.shape != family.shape:
-                raise DataProtoError(
-                    f"Cannot load {name!r}: the weights have shape {family.shape}, and the "
-                    f"state_dict has {layout.shape}. For a shard, use a DTensor or get_slice."
-                )
-            if not local.is_contiguous() and _is_expanded(local):
-                raise DataProtoError(
-                    f"Cannot load {name!r}: its elements share memory, as after expand(). Clone it."
-                )
-            if (alike := wanted.get((family, id(layout)))) is None:
-                alike = wanted[family, id(layout)] = Wanted(family, layout.box, [], [])
-            alike.members.append(members[name])
-            alike.targets.append(local)
-        self._reader.fill(each for each in wanted.values() if each.targets[0].numel())
+        # FSDP2 puts a module's shards back in place when it is asked for its `state_dict`.
+        state = target.state_dict() if isinstance(target, nn.Module) else target
+        result = self._compare_names(state, strict)
+        tensors = {name: value for name, value in state.items() if name in self._family_of}
+        if isinstance(target, nn.Module):
+            self._load_module(target, tensors)
+        elif extra := [name for name in tensors if is_extra_state(name)]:
+            raise DataProtoError(
+                f"Cannot load {extra[0]!r} into a dict, since only its module can set extra state. "
+                "Pass the module to load_into."
+            )
+        else:
+            self._reader.fill(self._checked(tensors))
+        return result
 
     def items(self) -> ItemsView[str, Tensor]:
         """Each name with its whole tensor. Tensors are read as the loop comes to them."""
@@ -124,6 +144,83 @@ class Weights(Mapping[str, Tensor], ByReference):
     def _size(self, name: str) -> int:
         family = self._family_of[name]
         return math.prod(family.shape) * family.dtype.itemsize
+
+    def _compare_names(self, state: Mapping[str, Any], strict: bool) -> LoadResult:
+        if self._family_of.keys() == state.keys():
+            return LoadResult([], [])
+        missing = [name for name in state if name not in self._family_of]
+        unexpected = [name for name in self._names if name not in state]
+        if strict or len(unexpected) == len(self):
+            raise _other_names(
+                missing, unexpected, have_none_in_common=len(unexpected) == len(self)
+            )
+        return LoadResult(missing, unexpected)
+
+    def _load_module(self, module: nn.Module, state: dict[str, Any]) -> None:
+        copies = {name: state[name] for name in copies_in(state, module)}
+        wanted = self._checked({n: v for n, v in state.items() if not is_extra_state(n)})
+        # Extra state may have any shape, so it is read whole and not into what is there.
+        copies |= {name: self[name] for name in copies if is_extra_state(name)}
+        self._reader.fill(wanted)
+        if copies and (refused := module.load_state_dict(copies, strict=False).unexpected_keys):
+            raise DataProtoError(
+                f"Cannot load {refused[0]!r}: the module's state_dict has a copy under that name, "
+                "and its load_state_dict does not take it. Pass a dict of the tensors themselves."
+            )
+
+    def _checked(self, targets: Mapping[str, Any]) -> list[Wanted]:
+        """What to read for these tensors, once all are known to fit."""
+        families, members, layouts = self._family_of, self._member_of, Layouts()
+        wanted: dict[tuple[Family, int], Wanted] = {}
+        by_address: dict[int, str] = {}
+        for name, target in targets.items():
+            family, (local, layout) = families[name], layouts.of(name, target)
+            if layout.shape != family.shape:
+                raise DataProtoError(
+                    f"Cannot load {name!r}: the weights have shape {family.shape}, and the "
+                    f"target has {layout.shape}. For a shard, use a DTensor or get_slice."
+                )
+            if local.dtype != family.dtype:
+                self._check_dtype(name, local.dtype)
+            if not local.is_contiguous():
+                check_writable(name, local)
+            if not local.numel():
+                continue
+            if (first := by_address.setdefault(local.data_ptr(), name)) is not name:
+                self._check_tie(first, name, layouts.of(first, targets[first]), (local, layout))
+            if (alike := wanted.get((family, id(layout)))) is None:
+                alike = wanted[family, id(layout)] = Wanted(family, layout.box, [], [])
+            alike.members.append(members[name])
+            alike.targets.append(local)
+        return list(wanted.values())
+
+    def _check_dtype(self, name: str, dtype: torch.dtype) -> None:
+        source = self._family_of[name].dtype
+        check_conversion(name, source, dtype)
+        if may_lose_values(source, dtype) and not (given := self[name]).to(dtype).to(source).equal(
+            given
+        ):
+            raise lossy_conversion(name, source, dtype)
+
+    def _check_tie(
+        self, first: str, second: str, ours: tuple[Tensor, Layout], theirs: tuple[Tensor, Layout]
+    ) -> None:
+        """If two targets at one address are the same tensor, their weights must be equal."""
+        (local, layout), (other, its_layout) = ours, theirs
+        is_tied = layout == its_layout and is_same_view(local, other)
+        if not is_tied or self._stored_at(first) == self._stored_at(second):
+            return
+        for _, box in slabs(local.detach(), layout.box, CHUNK_BYTES):
+            a, b = (each.to(local.dtype) for each in self._read([(first, box), (second, box)]))
+            if not have_same_bytes(a, b):
+                raise DataProtoError(
+                    f"Cannot load {first!r} and {second!r}: they are one tensor in the target, but "
+                    "their weights differ. Tie them in both models, or in neither."
+                )
+
+    def _stored_at(self, name: str) -> list[tuple[Any, ...]]:
+        member, shards = self._member_of[name], self._family_of[name].shards
+        return [(each.chunk, each.stack, each.positions[member]) for each in shards]
 
     def _read(self, boxes: Sequence[tuple[str, Box]]) -> list[Tensor]:
         wanted: dict[tuple[Family, Box], Wanted] = {}
@@ -195,20 +292,17 @@ class _Values(ValuesView[Tensor]):
         return self._mapping._tensors()
 
 
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
-
-
-def _other_names(weights: Weights, state_dict: Mapping[str, Any]) -> DataProtoError:
+def _other_names(
+    missing: list[str], unexpected: list[str], have_none_in_common: bool
+) -> DataProtoError:
     problems = []
-    for side, ours, theirs in (
-        ("state_dict", state_dict, weights),
-        ("weights", weights, state_dict),
-    ):
-        if extra := [name for name in ours if name not in theirs]:
-            more = f" and {len(extra) - 5} more" if len(extra) > 5 else ""
-            problems.append(f"Only in the {side}: {', '.join(map(repr, extra[:5]))}{more}.")
-    return DataProtoError(
-        f"Cannot load the weights, since the names differ. {' '.join(problems)} Rename them, or "
-        "pass strict=False to load just the names that both have."
-    )
+    for side, names in (("target", missing), ("weights", unexpected)):
+        if names:
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            problems.append(f"Only in the {side}: {', '.join(map(repr, names[:5]))}{more}.")
+    if have_none_in_common:
+        cause, fix = "no name is in the target too", "Rename them."
+    else:
+        cause = "the names differ"
+        fix = "Rename them, or pass strict=False to load just the names that both have."
+    return DataProtoError(f"Cannot load the weights, since {cause}. {' '.join(problems)} {fix}")

@@ -70,6 +70,22 @@ class Engine(Model):
         return self.state, self.first, self.in_thread
 
 
+class Scaled(torch.Tensor):
+    """Like torchao's quantized tensors: a float outside, and integers with a scale inside."""
+
+    def __new__(cls, values):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype)
+        tensor.codes, tensor.scale = values.to(torch.int8), torch.ones(1)
+        return tensor
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
 @pytest.fixture(scope="module")
 def group(backend):
     with WorkerGroup(Model, 2, backend=backend) as group:
@@ -183,6 +199,7 @@ def test_ranks_that_disagree_on_a_plain_tensor_are_refused(group, make, problem)
         (lambda: {"step": 3}, "'step' is a int"),
         (lambda: {"w": torch.ones(2, device="meta")}, "'w' is on the meta device"),
         (lambda: {"w": torch.ones(2).to_sparse()}, "'w' is not dense"),
+        (lambda: {"w": Scaled(torch.ones(2))}, "'w' is a quantized Scaled.*dequantize"),
         (lambda: [("w", torch.ones(2))] * 2, "two tensors named 'w'"),
         (lambda: ((f"w{n}", torch.ones(1 // n)) for n in (1, 0)), "ZeroDivisionError"),
     ],
@@ -219,7 +236,7 @@ def test_a_slice_is_what_torch_would_index(group):
             lazy[index]
 
 
-def test_load_into_copies_in_place_into_any_dtype(group):
+def test_load_into_copies_in_place_and_rounds_floats(group):
     weights = group.weights(lambda w: {name: torch.arange(6.0).view(2, 3) for name in "abc"})
     with torch.inference_mode():
         of_an_engine = torch.zeros(2, 3, dtype=torch.bfloat16)
@@ -234,10 +251,14 @@ def test_load_into_copies_in_place_into_any_dtype(group):
     ("rest", "strict", "problem"),
     [
         ({}, True, "Only in the weights: 'b'"),
-        ({"b": torch.zeros(2), "c": torch.zeros(2)}, True, "Only in the state_dict: 'c'"),
-        ({"b": torch.zeros(2, 2)}, False, r"shape \(2,\), and the state_dict has \(2, 2\)"),
+        ({"b": torch.zeros(2), "c": torch.zeros(2)}, True, "Only in the target: 'c'"),
+        ({"b": torch.zeros(2, 2)}, False, r"shape \(2,\), and the target has \(2, 2\)"),
         ({"b": torch.zeros(2, device="meta")}, False, "meta device"),
         ({"b": torch.zeros(1).expand(2)}, False, "share memory"),
+        ({"b": torch.zeros(2, dtype=torch.int8)}, False, "float32 to torch.int8"),
+        ({"b": torch.zeros(2, dtype=torch.float8_e4m3fn)}, False, "float32 to torch.float8"),
+        ({"b": torch.zeros(2, dtype=torch.bool)}, False, "float32 to torch.bool"),
+        ({"b": Scaled(torch.zeros(2))}, False, "'b' is a quantized Scaled"),
         ({"b": None}, False, "'b' is a NoneType"),
     ],
 )
@@ -246,8 +267,71 @@ def test_load_into_changes_nothing_unless_all_fits(group, rest, strict, problem)
     with pytest.raises(DataProtoError, match=problem):
         weights.load_into({"a": first, **rest}, strict)
     assert first.tolist() == [0, 0]
-    weights.load_into({"a": first, "step": 3}, strict=False)
+    assert weights.load_into({"a": first, "step": 3}, strict=False) == (["step"], ["b"])
     assert first.tolist() == [1, 1]
+
+
+def test_weights_with_no_name_in_common_are_refused(group):
+    weights = group.weights(lambda worker: {"lora_A.weight": torch.ones(2)})
+    with pytest.raises(DataProtoError, match="no name is in the target.*lora_A.default.weight"):
+        weights.load_into({"lora_A.default.weight": torch.zeros(2)}, strict=False)
+
+
+def test_integers_are_converted_only_if_their_values_are_kept(group):
+    weights = group.weights(lambda worker: {"steps": torch.tensor([257, 1001])})
+    weights.load_into({"steps": (narrow := torch.zeros(2, dtype=torch.int16))})
+    assert narrow.tolist() == [257, 1001]
+    for dtype in (torch.int8, torch.bfloat16):
+        with pytest.raises(DataProtoError, match=f"int64 to {dtype} would lose"):
+            weights.load_into({"steps": torch.zeros(2, dtype=dtype)})
+
+
+def test_tied_targets_take_equal_weights_only(group):
+    def model(is_tied):
+        modules = torch.nn.Sequential(torch.nn.Embedding(3, 3), torch.nn.Linear(3, 3, bias=False))
+        modules[0].weight.data = torch.eye(3)
+        modules[1].weight = modules[0 if is_tied else 1].weight
+        return modules
+
+    target = model(is_tied=True).requires_grad_(False)
+    target[0].weight.zero_()
+    with pytest.raises(DataProtoError, match="'0.weight' and '1.weight'.*one tensor"):
+        group.weights(lambda w: None if w.rank else model(False).state_dict()).load_into(target)
+    assert not target[0].weight.any()
+    for form in (dict, lambda state: iter(state.items())):  # An iterator stores both.
+        target[0].weight.zero_()
+        group.weights(lambda w, form=form: form(model(True).state_dict())).load_into(target)
+        assert target[1].weight.equal(torch.eye(3))
+
+
+class WithExtras(torch.nn.Linear):
+    """It has extra state, and its `state_dict` has a copy of its bias."""
+
+    def __init__(self, value, extra):
+        super().__init__(1, 1)
+        self.extra = torch.tensor(extra)
+        for parameter in self.parameters():
+            torch.nn.init.constant_(parameter, value)
+
+    def get_extra_state(self):
+        return self.extra.clone()
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}bias"] = self.bias.detach().clone()
+
+
+def test_a_module_gets_its_extra_state_and_a_dict_cannot(group):
+    weights = group.weights(lambda w: torch.nn.Sequential(WithExtras(7, [1, 2])).state_dict())
+    [layer] = model = torch.nn.Sequential(WithExtras(0, [0]))
+    with pytest.raises(DataProtoError, match="'0._extra_state'.*Pass the module"):
+        weights.load_into(model.state_dict())
+    assert layer.weight.item() == 0
+    assert weights.load_into(model).missing_keys == []
+    assert (layer.weight.item(), layer.bias.item(), layer.extra.tolist()) == (7, 7, [1, 2])
 
 
 def test_weights_go_wherever_an_argument_or_a_result_can(group):

@@ -1,7 +1,7 @@
 """Which elements of a tensor a rank holds, and where two such boxes meet."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from dataproto import DataProtoError
 Shape = tuple[int, ...]
 Box = tuple[range, ...]  # the positions in each dimension
 Slices = tuple[slice, ...]
+
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Layout(NamedTuple):
@@ -35,8 +37,7 @@ class Layouts:
             raise DataProtoError(
                 f"{name!r} is a {type(tensor).__name__}, but weights are tensors. Leave it out."
             )
-        local = getattr(tensor, "_local_tensor", tensor)  # Only a `DTensor` has one.
-        if is_plain := local is tensor:
+        if is_plain := (local := local_of(tensor)) is tensor:
             key: Any = tensor.shape
         else:
             spec = tensor._spec  # type: ignore[attr-defined]
@@ -46,10 +47,27 @@ class Layouts:
                 f"{name!r} is {'on the meta device' if local.is_meta else 'not dense'}. Weights "
                 "are read from, and loaded into, dense tensors that have memory."
             )
+        if local.is_quantized or (type(local) not in PLAIN and _is_encoded(local)):
+            raise DataProtoError(
+                f"{name!r} is a quantized {type(local).__name__}, but weights are read from, and "
+                "loaded into, plain tensors. Return its dequantize(). To load one, read "
+                "weights[name] and quantize that."
+            )
         if (layout := self._known.get(key)) is None:
             layout = Layout(tuple(key), whole(key)) if is_plain else _layout_of(name, tensor)
             self._known[key] = layout
         return local, layout
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's shard of a `DTensor`. Any other tensor is itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    """For tensors of one shape and address. A subclass's address says nothing of its values."""
+    facts = [(t.dtype, t.device, t.stride(), t.is_conj(), t.is_neg()) for t in (a, b)]
+    return type(a) in PLAIN and type(b) in PLAIN and facts[0] == facts[1]
 
 
 def whole(shape: Shape) -> Box:
@@ -89,10 +107,33 @@ def slabs(local: Tensor, box: Box, most_bytes: int) -> Iterator[tuple[Tensor, Bo
         yield from slabs(slab, (*box[:dim], positions, *box[dim + 1 :]), most_bytes)
 
 
-def _layout_of(name: str, tensor: Any) -> Layout:
-    # This is where torch.distributed.checkpoint takes its geometry from.
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def box_of(shape: Shape, placements: Any, mesh_shape: Shape, coordinate: Sequence[int]) -> Box:
+    """The elements of a `DTensor` that the rank at `coordinate` holds.
 
+    Each placement cuts what the earlier ones left, as `torch.chunk` does. FSDP2 cuts the shards of
+    tensor parallelism, and marks that with a `split_factor`, so such a placement comes last. For
+    uneven shards, torch's `compute_local_shape_and_global_offset` disagrees with FSDP2 here.
+    """
+    box, cuts = list(whole(shape)), list(zip(placements, mesh_shape, coordinate))
+    for placement, parts, part in sorted(cuts, key=lambda cut: _split_factor(cut[0]) > 1):
+        if not placement.is_replicate():
+            size = math.ceil(len(box[placement.dim]) / parts)
+            box[placement.dim] = box[placement.dim][part * size : (part + 1) * size]
+    return tuple(box)
+
+
+def _split_factor(placement: Any) -> int:
+    return getattr(placement, "split_factor", 1)
+
+
+def _is_encoded(tensor: Any) -> bool:
+    """Whether a subclass keeps its values in tensors of another form, as torchao's do."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = [getattr(tensor, name) for name in names]
+    return bool(inner) and (tensor.dtype, tensor.shape) not in [(t.dtype, t.shape) for t in inner]
+
+
+def _layout_of(name: str, tensor: Any) -> Layout:
     shape, mesh, placements = tuple(tensor.shape), tensor.device_mesh, tensor.placements
     if any(placement.is_partial() for placement in placements):
         raise DataProtoError(
@@ -106,17 +147,17 @@ def _layout_of(name: str, tensor: Any) -> Layout:
             f"{name!r} has the placements {placements}, which give a rank scattered elements. "
             "Redistribute it to Shard or Replicate first."
         )
-    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
-    found = tuple(tensor._local_tensor.shape)
-    if found != tuple(sizes) and (math.prod(found) or math.prod(sizes)):
+    box = box_of(shape, placements, mesh.shape, coordinate)
+    found, sizes = tuple(tensor._local_tensor.shape), shape_of(box)
+    if found != sizes and (math.prod(found) or math.prod(sizes)):
         raise DataProtoError(
             f"{name!r} has a local shard of shape {found}, but {shape} with {placements} gives "
-            f"this rank {tuple(sizes)}. Cut shards as torch.chunk does, and if they are uneven, "
+            f"this rank {sizes}. Cut shards as torch.chunk does, and if they are uneven, "
             "give DTensor.from_local the whole tensor's shape and stride."
         )
     return Layout(
         shape,
-        tuple(range(offset, offset + size) for offset, size in zip(offsets, sizes)),
+        box,
         is_replica=any(at and each.is_replicate() for at, each in zip(coordinate, placements)),
         may_repeat=mesh.size() < torch.distributed.get_world_size(),
     )
@@ -125,7 +166,7 @@ def _layout_of(name: str, tensor: Any) -> Layout:
 def _is_one_box(placements: Any, mesh_shape: Shape) -> bool:
     """FSDP2 strides a dimension by just as much as tensor parallelism then shards it."""
     for number, placement in enumerate(placements):
-        if (stride := getattr(placement, "split_factor", 1)) > 1:
+        if (stride := _split_factor(placement)) > 1:
             later = zip(placements[number + 1 :], mesh_shape[number + 1 :])
             cuts = [size for each, size in later if getattr(each, "dim", None) == placement.dim]
             if stride != math.prod(cuts):

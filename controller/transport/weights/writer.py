@@ -14,7 +14,15 @@ import torch
 from torch import Tensor
 
 from controller.transport.packet import Packed, pack
-from controller.transport.weights.geometry import Box, Layout, Layouts, Shape, slabs
+from controller.transport.weights.geometry import (
+    PLAIN,
+    Box,
+    Layout,
+    Layouts,
+    Shape,
+    is_same_view,
+    slabs,
+)
 from dataproto import DataProtoError
 
 # Ray spends milliseconds on each object, but fetches one twice if a store holds only a few of them.
@@ -117,10 +125,10 @@ class Writer:
         if (first := self._by_address.setdefault(local.data_ptr(), name)) is name:
             return None
         other, its_layout = self._layouts.of(first, result[first])
-        return first if its_layout == layout and _is_same_view(local, other) else None
+        return first if its_layout == layout and is_same_view(local, other) else None
 
     def _add(self, key: Any, name: str, local: Tensor, layout: Layout, is_stable: bool) -> None:
-        if not is_stable or type(local) not in _PLAIN:
+        if not is_stable or type(local) not in PLAIN:
             local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local.detach())
         stack = _stack_in(self._waiting, key, layout, local)
         stack.names.append(name)
@@ -140,9 +148,6 @@ class Writer:
         self._sizes.append(self._waiting_bytes)
         self._waiting, self._waiting_bytes = {}, 0
         return pack(stacks)
-
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _pairs(result: Any) -> Iterator[tuple[str, Any]]:
@@ -165,12 +170,6 @@ def _stack_in(stacks: dict[Any, _Stack], key: Any, layout: Layout, local: Tensor
     if (stack := stacks.get(key)) is None:
         stack = stacks[key] = _Stack(layout, local.dtype, [], [])
     return stack
-
-
-def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    """For tensors of one shape and address. A subclass's address says nothing of its values."""
-    facts = [(t.dtype, t.device, t.stride(), t.is_conj(), t.is_neg()) for t in (a, b)]
-    return type(a) in _PLAIN and type(b) in _PLAIN and facts[0] == facts[1]
 
 
 @torch.no_grad()
