@@ -24,7 +24,7 @@ _DESCRIBED: dict[str, dict[str, Any]] = {
         "action": "append",
         "type": str,
         "metavar": "NAME",
-        "help": "the prompt's column, or column.field; several are joined (default: prompt)",
+        "help": "the prompt's column, column.field or list.0; several are joined (default: prompt)",
     },
     "chat": {"help": "show a text prompt as a user's message, through the chat template"},
     "reward": {

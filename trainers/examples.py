@@ -82,7 +82,7 @@ class Encoder:
     def _remarks(self, example: Example) -> Iterator[str]:
         tokenizer, (text, tokens, row) = self._tokenizer, example
         prompt, tools = self._prompt(row), self._tools(row)
-        keys = [key.strip().lower() for key in self._config.prompt_key or ()]
+        keys = row.prompt_keys
         nested = [f"{key.rpartition('.')[0]}.{n}" for key in keys if "." in key for n in _REQUEST]
         columns = Row(with_fields(row, keys))
         for name in (*_OFTEN_SHOWN, *nested):

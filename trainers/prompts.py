@@ -20,6 +20,8 @@ _NOT_SPACE = re.compile(r"\S")
 class Row(dict[str, Any]):
     """A row whose columns are found in any case, as spreadsheets' headers are typed."""
 
+    prompt_keys: Sequence[str] = ("prompt",)  # the columns that its prompt was made of
+
     def __missing__(self, key: str) -> Any:
         return {name.lower(): value for name, value in self.items()}[str(key).lower()]
 
@@ -28,6 +30,14 @@ class Row(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
+
+
+class _Listed(dict[str, Any]):
+    """A row of a list that the keys name: for `examples.input`, its prompt is its `input`."""
+
+    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self.prefix = f"{name.strip().lower()}."
 
 
 def read_prompts(file: str | Path, keys: Sequence[str] | None = None) -> dict[str, Row]:
@@ -40,6 +50,8 @@ def read_prompts(file: str | Path, keys: Sequence[str] | None = None) -> dict[st
     if not found:
         raise DataProtoError(f"{path} has no prompts.")
     rows = {place: v if isinstance(v, dict) else {"prompt": v} for place, v in found.items()}
+    if isinstance(first := next(iter(rows.values())), _Listed):
+        keys = [key.removeprefix(first.prefix) for key in keys]
     columns = dict.fromkeys(name for row in rows.values() for name in with_fields(row, keys))
     if missing := set(keys) - {name.strip().lower() for name in columns}:
         raise DataProtoError(f"{next(iter(rows))}: {no_column(min(missing), columns)}.")
@@ -47,11 +59,13 @@ def read_prompts(file: str | Path, keys: Sequence[str] | None = None) -> dict[st
 
 
 def with_fields(row: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    """The row, and as `column.field` the fields of each object that a dotted key reaches into."""
+    """The row, and what a dotted key reaches into: as `column.field`, or in a list `column.0`."""
     found = dict(row)
     for name, value in row.items():
         prefix = f"{name.strip().lower()}."
         inner = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+        if inner and isinstance(value, list):
+            value = {str(position): item for position, item in enumerate(value)}
         if inner and isinstance(value, dict):
             for field, item in with_fields(value, inner).items():
                 found.setdefault(f"{name.strip()}.{field}", item)
@@ -98,12 +112,28 @@ def _json(text: str, keys: list[str]) -> Iterator[tuple[str, Any]]:
         rows, is_whole_file = value, is_first and not _NOT_SPACE.search(text, end)
         if isinstance(value, dict) and len(value) == 1 and not _named(value, keys):
             (rows,) = value.values()  # {"data": [...]}
+        if isinstance(value, dict) and (name := _list_of_rows(value, keys)):
+            items = enumerate(value[name], 1)
+            yield from ((f"line {line}, item {n}", _Listed(name, item)) for n, item in items)
+            continue
         are_rows = isinstance(rows, list) and (not _is_chat(rows) or _named(rows[0], keys))
         # Among other lines, ["2+2?", "4"] is more likely one row than two prompts.
         if are_rows and (is_whole_file or {*map(type, rows)} == {dict}):
             yield from ((f"line {line}, item {n}", item) for n, item in enumerate(rows, 1))
         else:
             yield f"line {line}", value
+
+
+def _list_of_rows(value: dict[str, Any], keys: list[str]) -> str | None:
+    """The name of the list of objects whose fields the keys name, as `examples.input` does."""
+    for name, items in value.items():
+        fields = [key.removeprefix(f"{name.strip().lower()}.") for key in keys]
+        are_fields = all(
+            f != key and not f.split(".")[0].isdecimal() for f, key in zip(fields, keys)
+        )
+        if are_fields and isinstance(items, list) and {*map(type, items)} == {dict}:
+            return None if _is_chat(items) else name
+    return None
 
 
 def _with_prompt(place: str, row: dict[str, Any], keys: list[str]) -> Row:
@@ -113,7 +143,9 @@ def _with_prompt(place: str, row: dict[str, Any], keys: list[str]) -> Row:
         prompt = _prompt(with_fields(row, keys), keys)
     except ValueError as error:
         raise DataProtoError(f"{place}: {error}.") from None
-    return Row({"prompt": prompt} | {k: v for k, v in row.items() if k.strip().lower() != "prompt"})
+    made = Row({"prompt": prompt} | {k: v for k, v in row.items() if k.strip().lower() != "prompt"})
+    made.prompt_keys = keys
+    return made
 
 
 def _prompt(row: dict[str, Any], keys: list[str]) -> Any:
@@ -129,7 +161,7 @@ def _prompt(row: dict[str, Any], keys: list[str]) -> Any:
     raise ValueError(
         f"the prompt is {str([row[name] for name in names])[1:-1][:60]}. It must be text that is "
         "not empty, or one list of chat messages, each with a 'role' and a 'content'. Name a "
-        "field of an object as --prompt-key COLUMN.FIELD"
+        "field of an object as --prompt-key COLUMN.FIELD, or the first item of a list as COLUMN.0"
     )
 
 

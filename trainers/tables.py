@@ -67,7 +67,8 @@ def refuse_fence(number: int, line: str) -> None:
 def no_column(key: str, columns: Collection[str]) -> str:
     return (
         f"no column is named {key!r}. The columns are {list(columns)[:50]}. Name the prompt's with "
-        "--prompt-key NAME, once for each column that holds a part of it, or COLUMN.FIELD"
+        "--prompt-key NAME, once for each column that holds a part of it. COLUMN.FIELD reaches "
+        "into an object or a JSON file's list of rows, and COLUMN.0 is the first item of a list"
     )
 
 

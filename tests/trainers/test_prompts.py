@@ -261,3 +261,24 @@ def test_a_dotted_key_reaches_into_an_object_unless_a_column_has_that_name(tmp_p
     assert read(tmp_path, "p.json", '{"a": {"b": {"c": "Q"}}}', ["a.b.c"])[0]["prompt"] == "Q"
     with pytest.raises(DataProtoError, match="named 'request.inptu'.*'Request.input'"):
         read(tmp_path, "p.json", json.dumps(rows), ["request.inptu"])
+
+
+def test_rows_in_a_list_beside_other_keys_are_read_by_the_lists_name(tmp_path):
+    examples = [{"input": "1+1?", "target": "2"}, {"input": "2+2?", "target": "4"}]
+    text = json.dumps({"canary": "x", "keywords": ["sums"], "Examples": examples}, indent=2)
+    with pytest.raises(DataProtoError, match="'Examples'.*COLUMN.FIELD.*list of rows"):
+        read(tmp_path, "task.json", text)
+    with pytest.raises(DataProtoError, match="no column is named 'question'.*'input', 'target'"):
+        read(tmp_path, "task.json", text, ["examples.question"])
+    rows = read(tmp_path, "task.json", text, ["examples.input"])
+    assert rows == [{"prompt": each["input"], **each} for each in examples]
+
+
+def test_a_prompt_may_be_an_item_of_a_list(tmp_path):
+    text = '{"id": 1, "turns": ["Write.", "Again."]}\n{"id": 2, "turns": ["Sing."]}'
+    with pytest.raises(DataProtoError, match=r"COLUMN\.0"):
+        read(tmp_path, "q.jsonl", text, ["turns"])
+    with pytest.raises(DataProtoError, match="line 2: no column is named 'turns.1'"):
+        read(tmp_path, "q.jsonl", text, ["turns.1"])
+    rows = read(tmp_path, "q.jsonl", text, ["turns.0"])
+    assert [(row["id"], row["prompt"]) for row in rows] == [(1, "Write."), (2, "Sing.")]
