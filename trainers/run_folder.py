@@ -5,16 +5,14 @@ import fcntl
 import hashlib
 import json
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dataproto import DataProtoError
+from dataproto import DataProtoError, atomic
 from trainers.config import Config
 
 VERSION = 3
@@ -72,7 +70,7 @@ class RunFolder:
         except OSError:  # Some network file systems have no locks.
             pass
         for leftover in list(self.path.rglob(".*.partial")):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            atomic.remove(leftover)
 
     def write_settings(self, config: Config) -> None:
         self.write_note("run.json", {"config": dataclasses.asdict(config)})
@@ -112,7 +110,7 @@ class RunFolder:
         logs = {name: self.read_log(name) for name in (METRICS, SAMPLES)}
         for name, records in logs.items():
             kept = [record for record in records if record["step"] <= step]
-            with _replacing(self.path / name) as scratch:
+            with atomic.replacing(self.path / name) as scratch:
                 scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
         return [record["step"] for record in logs[METRICS] if record["step"] > step]
 
@@ -121,12 +119,12 @@ class RunFolder:
         return _read_versioned(self.path / name) if (self.path / name).exists() else {}
 
     def write_note(self, name: str, content: dict[str, Any]) -> None:
-        with _replacing(self.path / name) as scratch:
+        with atomic.replacing(self.path / name) as scratch:
             _write_versioned(scratch, content)
 
     def replacing(self, name: str) -> AbstractContextManager[Path]:
         """A path to write to, which becomes the file `name` if the block ends well."""
-        return _replacing(self.path / name)
+        return atomic.replacing(self.path / name)
 
     # Checkpoints
 
@@ -159,7 +157,7 @@ class RunFolder:
         target = self.checkpoint(state["step"])
         target.parent.mkdir(exist_ok=True)
         try:
-            with _replacing(target) as scratch:
+            with atomic.replacing(target) as scratch:
                 for role, files in roles.items():
                     write_files(scratch / role, files())
                 save_stream(scratch / STREAM)
@@ -174,7 +172,7 @@ class RunFolder:
             ) from error
         for step in set(self._saved_steps()) - {state["step"], state["best_step"]}:
             old = self.checkpoint(step)
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")), ignore_errors=True)
+            atomic.remove(old.rename(old.with_name(f".{old.name}.partial")))
 
     def _state(self, step: int) -> dict[str, Any]:
         folder = self.checkpoint(step)
@@ -209,25 +207,6 @@ def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.data)
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """A path to write a file or a folder to, which becomes `target` once it is all on the disk."""
-    with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as scratch:
-        yield Path(scratch, target.name)
-        for path in Path(scratch).rglob("*"):
-            _sync(path)
-        Path(scratch, target.name).replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksums(folder: Path) -> dict[str, str]:
