@@ -11,7 +11,7 @@ from benchmarks.measuring import race, show, target
 from controller.dispatch.balance import balanced
 from dataproto import DataProto
 from dataproto.packing import ShardCosts
-from dataproto.shard import ShardInfo, attach
+from dataproto.shard import ShardInfo
 
 ROWS, WIDTH = 10_000, 512
 
@@ -48,7 +48,8 @@ def speed(lengths: np.ndarray, budget: int) -> None:
 def count(lengths: np.ndarray, budget: int, ranks: int = 8) -> None:
     costs, counts = np.array_split(lengths, ranks), set()
     for rank, own in enumerate(costs):
-        attach(shard := batch(own), ShardInfo({}, "attention_mask", ShardCosts(costs), rank))
+        shard = batch(own)
+        shard._shard = ShardInfo({}, "attention_mask", ShardCosts(costs), rank)
         counts.add(len(shard.micro_batches(budget)))
     (ours,) = counts  # The ranks must agree.
     worst = max(first_fit_decreasing(own, budget) for own in costs)
@@ -68,7 +69,7 @@ def growth(budget: int, padded: bool, rows: int = 256) -> None:
         def job() -> None:
             sent = pickle.dumps(ShardCosts(costs), protocol=5)
             for rank, shard in enumerate(shards):
-                attach(shard, ShardInfo({}, "n", pickle.loads(sent), rank))
+                shard._shard = ShardInfo({}, "n", pickle.loads(sent), rank)
                 shard.micro_batches(budget, by="n", padded=padded)
 
         return job

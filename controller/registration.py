@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from abc import ABCMeta
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal, TypedDict, Unpack, overload
 
-from controller.dispatch.lists import AllToAll, ByRank, OneToAll
+from controller.dispatch.lists import AllToAll, ByRank, OneToAll, Unnamed
 from controller.dispatch.mode import Execute, Mode
 from controller.dispatch.queue import Fallback, Queue
 from controller.dispatch.rows import RowsToBatch, RowsToList
@@ -30,7 +29,7 @@ from dataproto.transit import Key
 AnyMode = Mode | Mapping[str, Callable[..., Any]]
 
 
-class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an instance of it)
+class Dispatch:
     """The dispatch modes: how a call's arguments reach the ranks, and their results come back."""
 
     DP_COMPUTE_PROTO: Final = RowsToBatch("DP_COMPUTE_PROTO")
@@ -87,7 +86,7 @@ class Dispatch(metaclass=ABCMeta):  # noqa: B024 (so that every mode is an insta
         return Queue(rows, slots, retries, timeout, fallback, mesh)
 
 
-Dispatch.register(Mode)  # type: ignore[type-abstract]
+_UNNAMED: Final = Unnamed()
 
 
 class _Keywords(TypedDict, total=False):
@@ -161,7 +160,7 @@ def register(
     **options: Unpack[_Keywords],
 ) -> TakesAnything: ...
 def register(
-    dispatch_mode: AnyMode = Dispatch.ALL_TO_ALL,
+    dispatch_mode: AnyMode = _UNNAMED,
     execute_mode: Execute = Execute.ALL,
     blocking: bool = True,
     materialize_futures: bool = True,
@@ -187,6 +186,7 @@ def register(
 
     Args:
         dispatch_mode: A mode of `Dispatch`, or a dict of your own `dispatch_fn` and `collect_fn`.
+            With none, every rank gets the arguments, and lists with an item for each rank raise.
         execute_mode: With `Execute.RANK_ZERO`, only rank 0 is called.
         blocking: With False, a call returns a `DataProtoFuture`, as `submit` always does.
         materialize_futures: With False, a future reaches the method as an object with `get()`.
@@ -195,7 +195,7 @@ def register(
         columns: Only these columns travel.
         copy: With False, the method only reads its batches, and gets the store's own memory. In a
             call with no batch, that holds for the tensors of any argument.
-        together: RowsToBatch with one value in this column go to one rank or piece.
+        together: Rows with one value in this column go to one rank or piece.
         pad_values: Results of different widths are right-padded with these values when joined.
         totals: Columns whose sum over the whole call the method can read with `data.total`.
         replay: The method sets a worker's state, as loading weights does. Later pieces wait for it

@@ -17,6 +17,7 @@ from dataproto.errors import DataProtoError, RowIndexError
 
 Key = str | tuple[str, ...]
 Rows = slice | np.ndarray  # a slice with all its bounds and a positive step, or int64 positions
+Names = tuple[str | None, ...] | None  # of a `TensorDict`'s dimensions, if it has any
 
 HUGE_PAGE_BYTES = 4 << 20
 
@@ -44,10 +45,17 @@ def leaves(batch: TensorDictBase | None, path: tuple[str, ...] = ()) -> Iterator
             yield (*path, name) if path else name, column
 
 
-def assemble(columns: dict[str, Any], size: Sequence[int], device: Any = None) -> TensorDict:
+def names_of(batch: TensorDictBase) -> Names:
+    return tuple(batch.names) if batch._has_names() else None
+
+
+def assemble(
+    columns: dict[str, Any], size: Sequence[int], device: Any = None, names: Names = None
+) -> TensorDict:
     """A `TensorDict` of columns that are known to fit; checking would cost more than slicing."""
     size = size if type(size) is torch.Size else torch.Size(size)
-    return TensorDict._new_unsafe(columns, batch_size=size, device=device, nested=False)
+    listed = None if names is None else list(names)
+    return TensorDict._new_unsafe(columns, size, device, listed, nested=False)
 
 
 def rebuild(columns: dict[str, Any], rows: int, like: TensorDictBase) -> TensorDict:
@@ -55,7 +63,9 @@ def rebuild(columns: dict[str, Any], rows: int, like: TensorDictBase) -> TensorD
     if not are_dense(columns):
         jagged.share_offsets(columns)
     size = like.batch_size
-    return assemble(columns, (rows, *size[1:]) if len(size) > 1 else (rows,), like.device)
+    return assemble(
+        columns, (rows, *size[1:]) if len(size) > 1 else (rows,), like.device, names_of(like)
+    )
 
 
 def shallow_copy(batch: TensorDictBase, keys: Sequence[Key] | None = None) -> TensorDict:
@@ -69,7 +79,7 @@ def shallow_copy(batch: TensorDictBase, keys: Sequence[Key] | None = None) -> Te
     columns: Any = dict(found) if keys is None else {key: found[key] for key in keys}  # type: ignore[index]
     if not are_dense(columns):
         columns = {k: c if isinstance(c, Tensor) else shallow_copy(c) for k, c in columns.items()}
-    return assemble(columns, batch.batch_size, batch.device)
+    return assemble(columns, batch.batch_size, batch.device, names_of(batch))
 
 
 def without(batch: TensorDictBase, keys: Sequence[Key]) -> TensorDict:
@@ -140,8 +150,9 @@ def cut(batch: TensorDictBase, slices: list[slice]) -> list[TensorDict]:
     found, sizes = children(batch), [rows.stop - rows.start for rows in slices]
     if not found or not are_dense(found) or any(each.requires_grad for each in found.values()):
         return [take(batch, rows) for rows in slices]
-    parts, device = zip(*[each.split_with_sizes(sizes) for each in found.values()]), batch.device
-    return [assemble(dict(zip(found, part)), (size,), device) for part, size in zip(parts, sizes)]
+    parts = zip(*[each.split_with_sizes(sizes) for each in found.values()])
+    device, names = batch.device, names_of(batch)
+    return [assemble(dict(zip(found, part)), (n,), device, names) for part, n in zip(parts, sizes)]
 
 
 def moved(batch: TensorDictBase, device: torch.device) -> TensorDict:
@@ -151,7 +162,9 @@ def moved(batch: TensorDictBase, device: torch.device) -> TensorDict:
     }
     jagged.share_offsets(columns)
     # "cuda" must become "cuda:0" here too, or tensordict would take the two for different.
-    return assemble(columns, batch.batch_size, torch.empty(0, device=device).device)
+    return assemble(
+        columns, batch.batch_size, torch.empty(0, device=device).device, names_of(batch)
+    )
 
 
 def resolve(index: Any, length: int) -> Rows:
@@ -162,6 +175,11 @@ def resolve(index: Any, length: int) -> Rows:
         except (TypeError, ValueError) as error:
             raise DataProtoError(f"Cannot take the rows {index}: {error}.") from error
         return slice(start, max(start, stop), step) if step > 0 else np.arange(start, stop, step)
+    if isinstance(index, Tensor) and index.dtype == torch.uint8:
+        raise DataProtoError(
+            "A uint8 tensor is a mask to torch and positions to NumPy, so it cannot choose rows. "
+            "Call .bool() on a mask, or .long() on positions."
+        )
     array = as_array(index)
     if isinstance(index, tuple):  # To NumPy it is one index for each dimension.
         raise DataProtoError("A batch takes one index, of rows. To choose several, use a list.")

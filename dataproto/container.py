@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import numbers
 import os
@@ -14,13 +15,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from dataproto import columns, display, joining, shard, storage, tensordicts, wire
+from dataproto import columns, display, joining, scope, shard, sharing, storage, tensordicts, wire
 from dataproto.columns import Key, Rows, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError, RowIndexError
 from dataproto.item import DataProtoItem
 from dataproto.meta import (
     AUTO_PADDING_KEY,
+    METRICS_KEY,
     MetaInfo,
     adopt_metrics,
     copy_meta,
@@ -30,6 +32,7 @@ from dataproto.meta import (
 from dataproto.metrics.device import moved
 from dataproto.metrics.record import Metrics, MetricsLike
 from dataproto.micro_batches import MicroBatches
+from dataproto.scope import Scope, Watch
 from dataproto.shard import ShardInfo
 from dataproto.validation import as_batch, checked_length, key_list, missing, whole_number
 
@@ -69,10 +72,14 @@ class DataProto:
         def batch(self, columns: TensorDictBase | Mapping[Any, Any] | None) -> None: ...
 
     non_tensor_batch: dict[str, Any]
-    meta_info: dict[str, Any]
+    _meta_info: dict[str, Any]
     _metrics: Metrics
-    _row_mask: Tensor | None  # None while no row is filler
+    _row_mask: Tensor | None  # None while no row is filler; `_set_mask` changes it
     _shard: ShardInfo | None = None  # set if these rows are a worker's share of a call
+    # For a batch that a worker's method was given, or made from one (see `scope.py`):
+    _scope: Scope | None = None
+    _watch: Watch | None = None  # its own, or until it has one, that of the batch it was made from
+    _needs_watch = False
 
     def __init__(
         self,
@@ -85,19 +92,37 @@ class DataProto:
         self.non_tensor_batch = _as_dict("non_tensor_batch", non_tensor_batch)
         if type(meta_info) is MetaInfo:  # Its metrics are these too, so they need their identity.
             adopt_metrics(meta_info)
-        self.meta_info = copy_meta(_as_dict("meta_info", meta_info))
-        self._metrics = Metrics(metrics)
-        self._row_mask = None
-        self._length()
+        self._meta_info, self._row_mask = _as_dict("meta_info", meta_info), None
+        real = _shard_mask_for(self._length())
+        self._meta_info = copy_meta(self._meta_info, real)
+        self._metrics = Metrics._of_rows(metrics, real)
+
+    @property
+    def meta_info(self) -> dict[str, Any]:
+        """The settings for the whole batch."""
+        if self._needs_watch:
+            self._start_watch()
+        if self._meta_info and METRICS_KEY in self._meta_info:
+            # These need their identity before anyone can copy them. If they are no numbers, the
+            # next operation says so, and until then they can be mended.
+            with contextlib.suppress(DataProtoError):
+                adopt_metrics(self._meta_info, self._metrics._real)
+        return self._meta_info
+
+    @meta_info.setter
+    def meta_info(self, settings: dict[str, Any]) -> None:
+        self._set_fields(self._metrics, settings)
 
     @property
     def metrics(self) -> Metrics:
         """The measurements that ride with this batch. A dict that is assigned is converted."""
+        if self._needs_watch:
+            self._start_watch()
         return self._metrics
 
     @metrics.setter
     def metrics(self, values: MetricsLike | None) -> None:
-        self._metrics = Metrics(values)
+        self._set_fields(Metrics._of_rows(values, self._metrics._real), self._meta_info)
 
     @property
     def row_mask(self) -> Tensor:
@@ -105,7 +130,17 @@ class DataProto:
         device = next((column.device for _, column in columns.leaves(self.batch)), None)
         if self._row_mask is None:
             return torch.ones(len(self), dtype=torch.bool, device=device)
+        if self._scope is not None:
+            self._scope.filler.note_read(self._row_mask)
         return moved(self._row_mask.clone(), device)
+
+    @property
+    def failed_tries(self) -> int:
+        """In a queue's method, how often this piece has failed so far. Elsewhere it is 0.
+
+        Put it in a seed, so that a retry draws other random numbers and the run still repeats.
+        """
+        return 0 if self._scope is None else self._scope.failed_tries
 
     # Constructing
 
@@ -168,8 +203,15 @@ class DataProto:
         batch, non_tensors, settings, carried, row_mask = tensordicts.take_apart(tensor_dict)
         settings |= meta_info or {}
         data = cls.from_dict(batch, non_tensors, settings, num_batch_dims, metrics=carried)
-        data.metrics.merge(metrics or {})
-        data._row_mask = row_mask
+        if data.batch is not None and (names := columns.names_of(tensor_dict)):
+            data.batch.names = names[:1]
+        if (running := scope.running()) is not None:  # A `TensorDict` cannot tell whose it is.
+            data._descend(running, None)
+            data._shard = running.tensordict_info
+        if row_mask is not None:
+            data._set_mask(row_mask)
+        if metrics:
+            data.metrics.merge(metrics)
         return data
 
     @classmethod
@@ -209,7 +251,7 @@ class DataProto:
             item = item.item()
         if isinstance(item, numbers.Integral) and not isinstance(item, bool):
             return self._item(int(item))
-        return self._take(columns.resolve(item, self._length()))
+        return self._choose(columns.resolve(item, self._length()))
 
     def __iter__(self) -> Iterator[DataProtoItem]:
         return map(self._item, range(len(self)))
@@ -222,7 +264,7 @@ class DataProto:
 
     def select_idxs(self, idxs: Sequence[int] | np.ndarray | Tensor) -> Self:
         """A copy of the rows at these positions, or of those where a boolean mask is True."""
-        return self._take(columns.resolve(idxs, self._length()))
+        return self._choose(columns.resolve(idxs, self._length()))
 
     def chunk(self, chunks: int) -> list[Self]:
         """Exactly `chunks` parts whose sizes differ by at most one, the larger first."""
@@ -238,10 +280,10 @@ class DataProto:
     def repeat(self, repeat_times: int = 2, interleave: bool = True) -> Self:
         """Repeat each row: a, b become a, a, b, b, or a, b, a, b without `interleave`.
 
-        The objects of a non-tensor column are not copied, so a row's repeats share one object.
+        Each repeat has its own lists, dicts and sets. Other objects, such as images, are shared.
         """
         rows, times = np.arange(self._length()), whole_number("repeat_times", repeat_times, 0)
-        return self._take(rows.repeat(times) if interleave else np.tile(rows, times))
+        return self._choose(rows.repeat(times) if interleave else np.tile(rows, times))
 
     def sample_level_repeat(self, repeat_times: Sequence[int] | np.ndarray | Tensor) -> Self:
         """Each row as many times as its own count says."""
@@ -252,7 +294,7 @@ class DataProto:
             raise DataProtoError(
                 f"repeat_times must be {length} whole numbers, one a row and none negative."
             )
-        return self._take(np.arange(length).repeat(times.astype(np.int64)))
+        return self._choose(np.arange(length).repeat(times.astype(np.int64)))
 
     def group_by(self, key: Key) -> dict[Any, Self]:
         """The rows of each value of a column, in first-seen order."""
@@ -293,7 +335,7 @@ class DataProto:
 
     def micro_batches(
         self, max_tokens: float, by: Key = "attention_mask", padded: bool = False
-    ) -> MicroBatches:
+    ) -> MicroBatches[Self]:
         """Cut the batch into few parts of near-equal cost, none of which is over `max_tokens`.
 
         A row's cost is the sum of its values in the column `by`, and a row over the budget raises.
@@ -301,7 +343,8 @@ class DataProto:
         its number of rows times its costliest row, as for a model that pads.
 
         In a call with `balance=by`, every rank gets the same number of parts. A rank with too few
-        rows gets parts of filler, whose `row_mask` is False.
+        rows gets parts of filler. Its method must read their `row_mask`, or it raises on returning,
+        unless it reads no `total` and passes the parts' results to `join`.
 
         >>> data = DataProto({"length": torch.tensor([6, 1, 4, 3])})
         >>> parts = data.micro_batches(8, by="length")
@@ -348,10 +391,11 @@ class DataProto:
         arrays = _only(dict(self.non_tensor_batch), non_tensor_batch_keys)
         data = self._with_rows(batch, arrays, self._row_mask, same_rows=True)
         if meta_info_keys is not None:
-            data.meta_info = MetaInfo(_only(data.meta_info, meta_info_keys))
+            data._meta_info = MetaInfo(_only(data._meta_info, meta_info_keys))
         if deepcopy:
             data.non_tensor_batch = copy.deepcopy(data.non_tensor_batch)
-            data.meta_info = MetaInfo(copy.deepcopy(data.meta_info))
+            data._meta_info = MetaInfo(copy.deepcopy(data._meta_info))
+            data._set_mask(data._row_mask)
         return data
 
     def pop(
@@ -365,7 +409,7 @@ class DataProto:
         arrays = _present("non_tensor_batch", self.non_tensor_batch, non_tensor_batch_keys)
         settings = _present("meta_info", self.meta_info, meta_info_keys)
         taken = self.select(tensors, arrays, settings)
-        taken._metrics = Metrics()
+        taken._metrics = Metrics._of_rows(None, self._row_mask)
         if tensors:
             self.batch = columns.without(self.batch, tensors)
         else:
@@ -378,7 +422,9 @@ class DataProto:
 
     def pop_metrics(self) -> Metrics:
         """Take the metrics off this batch."""
-        taken, self._metrics = self._metrics, Metrics()
+        taken = self._metrics
+        self._set_fields(Metrics._of_rows(None, taken._real), self._meta_info)
+        taken._real = None
         return taken
 
     def rename(
@@ -423,7 +469,8 @@ class DataProto:
             device = other.batch.device
             device = None if tensors and batch.device != device else device
             tensors = joining.union_tables(tensors, added)
-            batch = columns.assemble(tensors, other.batch.batch_size, device)
+            names = (batch is not None and columns.names_of(batch)) or columns.names_of(other.batch)
+            batch = columns.assemble(tensors, other.batch.batch_size, device, names)
         elif other.non_tensor_batch and not tensors:
             batch = None
         # A batch whose columns were all popped still knows which of its rows are filler.
@@ -432,11 +479,15 @@ class DataProto:
         if other._row_mask is not None and theirs == length:
             row_mask = other._row_mask if row_mask is None else row_mask & other._row_mask
         arrays = joining.union_tables(self.non_tensor_batch, other.non_tensor_batch)
-        meta_info = join_meta({0: self.meta_info, 1: other.meta_info}, "union")
-        self._metrics.merge(other._metrics)  # The last step that can fail, and it fails whole.
-        self.batch, self._row_mask = batch, row_mask
+        meta_info = join_meta({0: self._settings(), 1: other._settings()}, "union")
+        self.metrics.merge(other._metrics)  # The last step that can fail, and it fails whole.
+        self.batch = batch
         self.non_tensor_batch.update(arrays)
-        update_meta(self.meta_info, meta_info)
+        update_meta(self._meta_info, meta_info)
+        if other._scope is not None and not (self._scope and self._scope.is_open):
+            self._descend(other._scope, other._watch)
+        if row_mask is not None or self._row_mask is not None:
+            self._set_mask(row_mask)
         if self._shard is None and other._shard is not None and theirs == length:
             self._shard = other._shard
         return self
@@ -467,10 +518,22 @@ class DataProto:
         the mean over the whole call, with no collective. Outside a call it is the sum over this
         batch's own real rows.
 
+        A method that got filler must also read `row_mask`, or it raises on returning.
+
         >>> DataProto({"mask": torch.tensor([[1, 1, 0], [1, 0, 0]])}).total("mask")
         3
         """
-        return shard.total(self, column)
+        if self._scope is not None:
+            self._scope.filler.has_read_total = True
+        if self._shard is not None:
+            return self._shard.total(column)
+        if (running := scope.running()) is not None and running.has_totals:
+            raise DataProtoError(
+                f"This batch was built inside a method that has totals, so its total of {column!r} "
+                "would be this rank's alone. For the call's, use total() of the method's input or "
+                "of a part of it. For this batch's own, sum the column."
+            )
+        return shard.total_of(self._row_sums(column)[self._real_rows().numpy()])
 
     def equals(self, other: object) -> bool:
         """Whether all four fields have equal values. NaN equals NaN."""
@@ -479,7 +542,7 @@ class DataProto:
             and (self._length() == other._length() or not self._has_columns())
             and equal(children(self.batch), children(other.batch))
             and equal(self.non_tensor_batch, other.non_tensor_batch)
-            and equal(copy_meta(self.meta_info), copy_meta(other.meta_info))
+            and equal(copy_meta(self._settings()), copy_meta(other._settings()))
             and self._metrics == other._metrics
         )
 
@@ -492,7 +555,7 @@ class DataProto:
 
     def is_padding_enabled(self) -> bool:
         """Whether calls pad this batch, by its own `auto_padding` or by `DataProtoConfig`'s."""
-        return bool(self.meta_info.get(AUTO_PADDING_KEY) or DataProtoConfig.auto_padding)
+        return bool(self._meta_info.get(AUTO_PADDING_KEY) or DataProtoConfig.auto_padding)
 
     def to_tensordict(self) -> TensorDictBase:
         """One `TensorDict`, with the other fields as non-tensor entries."""
@@ -504,10 +567,12 @@ class DataProto:
 
     def print_size(self, prefix: str = "") -> None:
         """Print the bytes that the tensor and the non-tensor columns take, after `prefix`."""
-        print(display.sizes(self._shallow_copy(), prefix))
+        self._length()
+        print(display.sizes(self.batch, self.non_tensor_batch, prefix))
 
     def __repr__(self) -> str:
-        return display.table(self)
+        title, arrays = f"{type(self).__name__}: {len(self)} rows", self.non_tensor_batch or {}
+        return display.table(title, self.batch, arrays, self._meta_info or (), self._metrics)
 
     def save_to_disk(self, filepath: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which appears whole or not at all."""
@@ -519,7 +584,8 @@ class DataProto:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         data = self._take(np.arange(self._length()))
         data.non_tensor_batch = copy.deepcopy(self.non_tensor_batch, memo)
-        data.meta_info = MetaInfo(copy.deepcopy(self.meta_info, memo))
+        data._meta_info = MetaInfo(copy.deepcopy(self._meta_info, memo))
+        data._set_mask(data._row_mask)
         data._shard = self._shard
         return data
 
@@ -543,18 +609,33 @@ class DataProto:
         """A batch of fields that are known to be sound, and are nobody else's."""
         data = cls.__new__(cls)
         meta_info = meta_info if type(meta_info) is MetaInfo else MetaInfo(meta_info)
-        data.batch, data.non_tensor_batch, data.meta_info = batch, non_tensor_batch, meta_info
-        data._metrics, data._row_mask = metrics, row_mask
+        data.batch, data.non_tensor_batch, data._meta_info = batch, non_tensor_batch, meta_info
+        data._metrics, data._row_mask = metrics, None
+        if row_mask is not None:
+            data._set_mask(row_mask)
         return data
 
     @classmethod
     def _decode(cls, batch: wire.Encoded | None, arrays: dict[str, Any], *rest: Any) -> Self:
         decoded = {name: wire.decode(array) for name, array in arrays.items()}
-        return cls._of(None if batch is None else wire.decode(batch), decoded, *rest)
+        data = cls._of(None if batch is None else wire.decode(batch), decoded, *rest)
+        if (running := scope.running()) is not None and running.is_reading_arguments:
+            data._arrive_in(running)  # It was sent inside another value, such as a list.
+        return data
 
     @classmethod
     def _concat(cls, parts: Mapping[int, DataProto], how: joining.How) -> Self:
         """`concat` of parts by their numbers, which errors name."""
+        data = cls._joined(parts, how)
+        for part in parts.values():
+            if part._scope is not None and part._scope.is_open:
+                data._descend(part._scope, part._watch)
+                data._set_mask(data._row_mask)
+                break
+        return data
+
+    @classmethod
+    def _joined(cls, parts: Mapping[int, DataProto], how: joining.How) -> Self:
         metrics, length, full, shards = Metrics(), {}, {}, []
         for number, part in parts.items():
             if not isinstance(part, DataProto):
@@ -565,7 +646,7 @@ class DataProto:
                 if part._shard is not None:
                     shards.append(part._shard)
             metrics.merge(part._metrics)
-        meta_info = join_meta({n: part.meta_info for n, part in parts.items()}, "concat")
+        meta_info = join_meta({n: part._settings() for n, part in parts.items()}, "concat")
         if not full:
             batch = columns.assemble({}, (sum(length.values()),)) if any(length.values()) else None
             return cls._of(batch, {}, meta_info, metrics, None)
@@ -583,6 +664,8 @@ class DataProto:
         tensors = joining.concat_tables(tables, "batch", how)
         tables = {number: part.non_tensor_batch for number, part in full.items()}
         arrays = joining.concat_tables(tables, "non_tensor_batch", how)
+        for array in arrays.values():
+            sharing.separate_repeats(array)
         batch = None if first.batch is None else columns.rebuild(tensors, rows, first.batch)
         row_mask = None
         if any(part._row_mask is not None for part in full.values()):
@@ -594,17 +677,17 @@ class DataProto:
         return data
 
     def _fields(self) -> storage.Saved:
-        meta_info = dict(self.meta_info)
+        meta_info = dict(self._meta_info)
         return self.batch, self.non_tensor_batch, meta_info, self._metrics, self._row_mask
 
     def _length(self) -> int:
         """`len`, after checking the fields, which users may have assigned to."""
         if type(self.batch) is not TensorDict:
             self.batch = as_batch(self.batch)
-        if self.non_tensor_batch is None or self.meta_info is None:
+        if self.non_tensor_batch is None or self._meta_info is None:
             self.non_tensor_batch, self.meta_info = (
                 self.non_tensor_batch or {},
-                self.meta_info or {},
+                self._meta_info or {},
             )
         length = checked_length(self.batch, self.non_tensor_batch)
         if self._row_mask is not None and len(self._row_mask) != length:
@@ -613,8 +696,20 @@ class DataProto:
                     f"This batch was padded to {len(self._row_mask)} rows, but its columns were "
                     f"replaced by ones of {length}. Unpad it first, or build a new batch."
                 )
-            self._row_mask = None
+            self._set_mask(None)
         return length
+
+    def _settings(self) -> dict[str, Any]:
+        """`meta_info`, for the library's own reading."""
+        if METRICS_KEY in self._meta_info:
+            adopt_metrics(self._meta_info, self._metrics._real)
+        return self._meta_info
+
+    def _has_column(self, key: Key) -> bool:
+        return self._has_tensor(key) or key in self.non_tensor_batch
+
+    def _row_sums(self, key: Key) -> np.ndarray:
+        return shard.row_sums(self._column(key), key)
 
     def _has_columns(self) -> bool:
         return bool(self.non_tensor_batch or children(self.batch))
@@ -659,9 +754,14 @@ class DataProto:
     ) -> Self:
         data = object.__new__(type(self))  # Not by `_of`, whose call is a cost in every operation.
         data.batch, data.non_tensor_batch, data._row_mask = batch, arrays, row_mask
-        data.meta_info, data._metrics = copy_meta(self.meta_info), self._metrics.copy()
+        data._meta_info = copy_meta(self._meta_info, self._metrics._real)
+        data._metrics = self._metrics.copy()
         if self._shard is not None:
             data._shard = self._shard if same_rows else shard.for_part(self._shard)
+        if self._scope is not None:
+            data._descend(self._scope, self._watch)
+        if row_mask is not None:
+            data._set_mask(row_mask)
         return data
 
     def _shallow_copy(self) -> Self:
@@ -675,6 +775,20 @@ class DataProto:
             {name: array[rows] for name, array in self.non_tensor_batch.items()},
             None if self._row_mask is None else columns.take(self._row_mask, rows),
         )
+
+    def _choose(self, rows: Rows) -> Self:
+        """`_take`, where a row may be chosen more than once."""
+        data = self._take(rows)
+        if data.non_tensor_batch and not isinstance(rows, slice):
+            repeated = np.flatnonzero(np.bincount(rows)[rows] > 1)
+            data._separate(repeated)
+        return data
+
+    def _separate(self, rows: np.ndarray) -> None:
+        """Give these rows lists, dicts and sets of their own. The arrays must be this batch's."""
+        for array in self.non_tensor_batch.values() if len(rows) else ():
+            if sharing.holds_containers(array):
+                sharing.separate_rows(array, rows)
 
     def _cut(self, slices: list[Slice]) -> list[Self]:
         batches = [None] * len(slices) if self.batch is None else columns.cut(self.batch, slices)
@@ -691,10 +805,12 @@ class DataProto:
         length = self._length()
         if not -length <= row < length:
             raise RowIndexError(f"There is no row {row} in a batch of {length} rows.")
-        item = DataProtoItem(None, {}, copy_meta(self.meta_info), self._metrics.copy())
+        item = DataProtoItem(None, {}, copy_meta(self._settings()), self._metrics.copy())
         item._read_row(self.batch, self.non_tensor_batch, row % length)
         item._is_real = self._row_mask is None or bool(self._row_mask[row])
         item._shard = self._shard
+        if self._scope is not None and self._scope.is_open:
+            item._descend(self._scope, self._watch)
         return item
 
     def _with_filler(self, copies_of: Sequence[int] | np.ndarray) -> Self:
@@ -702,12 +818,76 @@ class DataProto:
         if not length:
             raise DataProtoError("Cannot pad a batch that has no rows to copy.")
         padded = self._take(np.concatenate([np.arange(length), np.mod(copies_of, length)]))
-        padded._row_mask = padded._real_rows() & (torch.arange(len(padded), device="cpu") < length)
+        padded._set_mask(padded._real_rows() & (torch.arange(len(padded), device="cpu") < length))
+        padded._separate(np.arange(length, len(padded)))
+        padded._group_filler()
         return padded
+
+    def _filler_from(self, row: int) -> Self:
+        """A batch of one filler row."""
+        filler = self._take(np.array([row]))
+        filler._set_mask(torch.zeros(1, dtype=torch.bool, device="cpu"))
+        filler._separate(np.arange(1))
+        filler._group_filler()
+        return filler
+
+    def _group_filler(self) -> None:
+        """In a call with `together`, put the filler in a group that has no real row."""
+        if self._row_mask is None or self._shard is None or self._shard.filler_group is None:
+            return
+        key, value = self._shard.filler_group
+        if self._has_column(key):
+            column = shard.with_value(self._column(key), ~self._row_mask, value)
+            if self._has_tensor(key):
+                self.batch.set(key, column)
+            else:
+                self.non_tensor_batch[str(key)] = column
 
     def _set_rows(self, source: DataProto) -> None:
         self.batch, self.non_tensor_batch = source.batch, source.non_tensor_batch
-        self._row_mask, self._shard = source._row_mask, source._shard
+        self._shard = source._shard
+        self._set_mask(source._row_mask)
+
+    def _set_mask(self, row_mask: Tensor | None) -> None:
+        """The metrics are told too, so that they can leave the filler out."""
+        self._row_mask = self._metrics._real = row_mask
+        if isinstance(verls := self._meta_info.get(METRICS_KEY), Metrics):
+            verls._real = row_mask
+        if row_mask is not None and self._scope is not None:
+            self._scope.filler.note_derived(row_mask)
+
+    # Inside a worker's method
+
+    def _arrive_in(self, running: Scope) -> None:
+        self._descend(running, None)
+        if self._row_mask is not None:
+            running.filler.note_given(self._row_mask)
+
+    def _descend(self, origin: Scope, watch: Watch | None) -> None:
+        """Note that this batch was made from one with this scope and watch."""
+        if origin.is_open:
+            self._scope, self._watch, self._needs_watch = origin, watch, True
+
+    def _start_watch(self) -> None:
+        if self._scope is not None and self._scope.is_open:
+            self._watch = Watch(self._metrics, self._meta_info, self._watch)
+            self._scope.watches.append(self._watch)
+        else:
+            self._scope = self._watch = None
+        self._needs_watch = False
+
+    def _set_fields(self, metrics: Metrics, meta_info: dict[str, Any]) -> None:
+        if self._needs_watch:
+            self._start_watch()
+        self._metrics, self._meta_info = metrics, meta_info
+        if self._watch is not None:
+            self._watch.metrics, self._watch.meta_info = metrics, meta_info
+
+
+def _shard_mask_for(length: int) -> Tensor | None:
+    """A method's results line up with its rows, so a new batch of as many has the same filler."""
+    mask = None if (running := scope.running()) is None else running.filler.shard_mask
+    return mask if mask is not None and len(mask) == length else None
 
 
 def _as_dict(field: str, given: Mapping[Any, Any] | None) -> dict[Any, Any]:

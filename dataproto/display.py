@@ -1,42 +1,45 @@
 """A batch in a few lines of text. Nothing here reads a tensor's values."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from dataproto import columns
 from dataproto.wire import dtype_name
 
-if TYPE_CHECKING:
-    from dataproto.container import DataProto
-
 _MAX_NAMES = 30
 
 
-def table(data: DataProto) -> str:
-    named = [*columns.leaves(data.batch), *(data.non_tensor_batch or {}).items()]
+def table(
+    title: str,
+    batch: TensorDictBase | None,
+    arrays: Mapping[str, Any],
+    settings: Iterable[str],
+    metrics: Iterable[str],
+) -> str:
+    named = [*columns.leaves(batch), *arrays.items()]
     rows = [(_name(key), *_describe(column)) for key, column in named[:_MAX_NAMES]]
     widths = [max(map(len, cells)) for cells in zip(*rows)]
     size = human_size(sum(_nbytes(column) for _, column in named))
-    lines = [f"{type(data).__name__}: {len(data)} rows, {size}"]
+    lines = [f"{title}, {size}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if len(named) > _MAX_NAMES:
         lines.append(f"  and {len(named) - _MAX_NAMES} more columns")
-    for field, keys in (("meta_info", list(data.meta_info or ())), ("metrics", list(data.metrics))):
+    for field, keys in (("meta_info", list(settings)), ("metrics", list(metrics))):
         if keys:
             more = f", and {len(keys) - _MAX_NAMES} more" if len(keys) > _MAX_NAMES else ""
             lines.append(f"  {field}: {', '.join(map(str, keys[:_MAX_NAMES]))}{more}")
     return "\n".join(lines)
 
 
-def sizes(data: DataProto, prefix: str) -> str:
-    tensors = human_size(sum(_nbytes(column) for _, column in columns.leaves(data.batch)))
-    arrays = human_size(sum(map(_nbytes, data.non_tensor_batch.values())))
-    return f"{prefix}{': ' if prefix else ''}batch {tensors}, non_tensor_batch {arrays}"
+def sizes(batch: TensorDictBase | None, arrays: Mapping[str, Any], prefix: str) -> str:
+    of_tensors = human_size(sum(_nbytes(column) for _, column in columns.leaves(batch)))
+    of_arrays = human_size(sum(map(_nbytes, arrays.values())))
+    return f"{prefix}{': ' if prefix else ''}batch {of_tensors}, non_tensor_batch {of_arrays}"
 
 
 def human_size(nbytes: float) -> str:

@@ -57,7 +57,7 @@ def form_of(encoded: Encoded) -> Form:
             return tag, dtype, shape[1:], axis, min(lengths) if len(lengths) == 1 else None
         case "nested" as tag, dtype, rows:
             return tag, dtype, len(rows[0][2]) if rows else 1
-        case "tensordict" as tag, _, size, _:
+        case "tensordict" as tag, _, size, *_:
             return tag, size[1:]
     return "other", pickle.dumps(encoded[1][:0].copy() if _is_array(encoded) else encoded[1][:0])
 

@@ -46,8 +46,10 @@ def collate_fn(items: Iterable[DataProtoItem]) -> DataProto:
         if not isinstance(item, DataProtoItem):
             raise DataProtoError(f"collate_fn takes rows, batch[i], not a {type(item).__name__}.")
         row = DataProto(*item._as_columns(), item.meta_info, item.metrics)
-        row._row_mask = None if item._is_real else torch.zeros(1, dtype=torch.bool, device="cpu")
+        row._set_mask(None if item._is_real else torch.zeros(1, dtype=torch.bool, device="cpu"))
         row._shard = item._shard
+        if item._origin is not None:
+            row._descend(*item._origin)
         rows.append(row)
     return DataProto.concat(rows)
 

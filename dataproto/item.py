@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from dataproto import columns, jagged, wire
 from dataproto.columns import Key, children
 from dataproto.equality import equal
 from dataproto.metrics.record import Metrics
+from dataproto.scope import Scope, Watch
 from dataproto.shard import ShardInfo
 
 
@@ -36,6 +37,18 @@ class DataProtoItem:
         self._arrays: dict[str, tuple[np.dtype, int]] = {}  # dtype and number of dimensions
         self._is_real = True
         self._shard: ShardInfo | None = None
+        self._origin: tuple[Scope, Watch | None] | None = None  # in a worker's method
+
+    if not TYPE_CHECKING:  # A checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Metrics:
+            """In a worker's method, a row is watched from the first use of its `metrics`."""
+            if name != "metrics" or "_unwatched" not in vars(self):
+                raise AttributeError(f"'DataProtoItem' object has no attribute {name!r}")
+            self.metrics, (scope, parent) = self._unwatched, self._origin
+            if scope.is_open and self._is_real:
+                scope.watches.append(Watch(self.metrics, self.meta_info, parent))
+            return self.metrics
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DataProtoItem) and equal(self._fields(), other._fields())
@@ -43,11 +56,16 @@ class DataProtoItem:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         batch = None if self.batch is None else wire.encode(self.batch, int(protocol))
         state = {**vars(self), "batch": None, "meta_info": dict(self.meta_info)}
-        del state["_shard"]
+        state["metrics"] = self.metrics
+        for name in ("_shard", "_origin", "_unwatched"):
+            state.pop(name, None)
         return _rebuild, (batch, wire.compact(state))
 
     def _fields(self) -> tuple[Any, ...]:
         return self.batch, self.non_tensor_batch, self.meta_info, self.metrics
+
+    def _descend(self, scope: Scope, watch: Watch | None) -> None:
+        self._origin, self._unwatched = (scope, watch), vars(self).pop("metrics")
 
     def _read_row(self, batch: TensorDictBase | None, arrays: dict[str, Any], row: int) -> None:
         self.batch = None if batch is None else self._row_of(batch, row, ())

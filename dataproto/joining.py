@@ -70,7 +70,10 @@ def union_tables(
         elif nested and isinstance(ours[name], TensorDictBase):
             below = union_tables(children(ours[name]), children(column), (*path, name))
             same = ours[name].batch_size == column.batch_size
-            joined[name] = columns.assemble(below, column.batch_size[: None if same else 1])
+            kept, names = None if same else 1, columns.names_of(ours[name])
+            joined[name] = columns.assemble(
+                below, column.batch_size[:kept], names=names and names[:kept]
+            )
         elif not equal(ours[name], column):
             raise DataProtoError(
                 f"Cannot union: column {_key(path, name)!r} is in both batches, with different "

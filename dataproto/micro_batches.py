@@ -4,42 +4,67 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, Protocol, Self, TypeVar, overload
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dataproto import joining, packing
-from dataproto.columns import Key
+from dataproto.columns import Key, Rows
 from dataproto.errors import DataProtoError
-from dataproto.shard import row_sums
-
-if TYPE_CHECKING:
-    from dataproto.container import DataProto
+from dataproto.scope import Scope
+from dataproto.shard import ShardInfo
 
 
-class MicroBatches(Sequence["DataProto"]):
+class Cuttable(Protocol):
+    """What this module uses of `DataProto`, which is built on it."""
+
+    _row_mask: Tensor | None
+    _shard: ShardInfo | None
+    _scope: Scope | None
+
+    def __init__(self, batch: Mapping[str, Tensor]) -> None: ...
+    @classmethod
+    def _concat(cls, parts: Mapping[int, Any], how: joining.How) -> Self: ...
+    def _column(self, key: Key) -> Any: ...
+    def _filler_from(self, row: int) -> Self: ...
+    def _has_column(self, key: Key) -> bool: ...
+    def _length(self) -> int: ...
+    def _real_rows(self) -> Tensor: ...
+    def _row_sums(self, key: Key) -> np.ndarray: ...
+    def _set_mask(self, row_mask: Tensor | None) -> None: ...
+    def _take(self, rows: Rows) -> Self: ...
+
+
+Batch = TypeVar("Batch", bound=Cuttable)
+
+_NO_ROWS = slice(0, 0, 1)
+
+
+class MicroBatches(Sequence[Batch]):
     """What `DataProto.micro_batches` returns: a sequence of batches, and the way to rejoin them."""
 
-    def __init__(self, data: DataProto, max_tokens: float, by: Key, padded: bool = False) -> None:
+    def __init__(self, data: Batch, max_tokens: float, by: Key, padded: bool = False) -> None:
         costs, bins = _plan(data, max_tokens, by, padded)
         # Rows keep their order within a part, and parts that are only filler come last.
         self._rows = sorted(sorted(rows) for rows in bins if rows)
-        self._row_mask, self._type = data._row_mask, type(data)
+        self._row_mask, self._type, self._scope = data._row_mask, type(data), data._scope
         self._parts = [data._take(np.array(rows)) for rows in self._rows]
-        for _ in range(len(bins) - len(self._rows)):
-            filler = data._take(np.array([costs.argmin()]))
-            filler._row_mask = torch.zeros(1, dtype=torch.bool, device="cpu")
-            self._parts.append(filler)
+        self._token = object()  # stands for these parts, without keeping their rows alive
+        if fillers := len(bins) - len(self._rows):
+            for part in self._parts:  # A mask tells its metrics which values have its rows.
+                part._set_mask(part._real_rows())
+            self._parts += [data._filler_from(int(costs.argmin())) for _ in range(fillers)]
+            if self._scope is not None:
+                self._scope.filler.note_filler_parts(self._token)
         # With no parts to carry them, `join` would lose the batch's metrics and settings.
-        self._empty = None if self._parts else data[:0]
+        self._empty = None if self._parts else data._take(_NO_ROWS)
 
     @overload
-    def __getitem__(self, index: int) -> DataProto: ...
+    def __getitem__(self, index: int) -> Batch: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[DataProto]: ...
-    def __getitem__(self, index: int | slice) -> DataProto | Sequence[DataProto]:
+    def __getitem__(self, index: slice) -> Sequence[Batch]: ...
+    def __getitem__(self, index: int | slice) -> Batch | Sequence[Batch]:
         return self._parts[index]
 
     def __len__(self) -> int:
@@ -47,8 +72,8 @@ class MicroBatches(Sequence["DataProto"]):
 
     @overload
     def join(
-        self, results: Iterable[DataProto], pad_values: Mapping[Key, Any] | None = None
-    ) -> DataProto: ...
+        self, results: Iterable[Batch], pad_values: Mapping[Key, Any] | None = None
+    ) -> Batch: ...
     @overload
     def join(self, results: Iterable[Tensor]) -> Tensor: ...
     def join(self, results: Iterable[Any], pad_values: Mapping[Key, Any] | None = None) -> Any:
@@ -64,9 +89,9 @@ class MicroBatches(Sequence["DataProto"]):
                 f"but it got {len(results)}."
             )
         if self._empty is not None:
-            return self._empty.select()
+            return self._empty._take(_NO_ROWS)
         if all(isinstance(result, Tensor) for result in results):
-            return self.join([self._type({"result": each}) for each in results]).batch["result"]
+            return self.join([self._type({"result": each}) for each in results])._column("result")
         for number, result in enumerate(results):
             if not hasattr(result, "non_tensor_batch"):
                 raise DataProtoError(
@@ -85,12 +110,14 @@ class MicroBatches(Sequence["DataProto"]):
         parts = dict(enumerate([*real, *(each.select([], [])[:0] for each in filler)]))
         joined = self._type._concat(parts, joining.How(pad_values or {}, order))
         if has_rows and self._row_mask is not None:
-            joined._row_mask = joined._real_rows() & self._row_mask
+            joined._set_mask(joined._real_rows() & self._row_mask)
+        if self._scope is not None:
+            self._scope.filler.note_joined(self._token)
         return joined
 
 
 def _plan(
-    data: DataProto, max_tokens: Any, by: Key, padded: bool
+    data: Cuttable, max_tokens: Any, by: Key, padded: bool
 ) -> tuple[np.ndarray, packing.Bins]:
     """The rows' costs, and the rows of each micro-batch; an empty one is to be filler."""
     is_number = isinstance(max_tokens, numbers.Real) and not isinstance(max_tokens, bool)
@@ -98,7 +125,7 @@ def _plan(
         raise DataProtoError(f"max_tokens must be a number above 0, not {max_tokens!r}.")
     budget, info = float(max_tokens), data._shard
     if info is None or info.balanced_by != by:
-        _check(costs := row_sums(data, by), max_tokens, by, "")
+        _check(costs := data._row_sums(by), max_tokens, by, "")
         return costs, _bins(costs, budget, padded, None)
     if not (shards := info.costs):
         raise DataProtoError(
@@ -150,11 +177,10 @@ def _check(costs: np.ndarray, max_tokens: float, by: Key, where: str) -> None:
 
 
 def _check_unchanged(
-    data: DataProto, by: Key, planned: np.ndarray, bins: packing.Bins, budget: float, padded: bool
+    data: Cuttable, by: Key, planned: np.ndarray, bins: packing.Bins, budget: float, padded: bool
 ) -> None:
     """The plan is of the rows as they were sent, and the method may have changed them since."""
-    is_there = data._has_tensor(by) or by in data.non_tensor_batch
-    costs = row_sums(data, by) if is_there else planned
+    costs = data._row_sums(by) if data._has_column(by) else planned
 
     def cost_of(rows: list[int]) -> float:
         return len(rows) * costs[rows].max(initial=0) if padded else costs[rows].sum()

@@ -105,7 +105,7 @@ def first_fit_decreasing(costs: np.ndarray, budget: float) -> Bins:
 def spread(costs: np.ndarray, packed: Bins, count: int, budget: float) -> Bins:
     """The rows of `packed`, which fits the budget, spread evenly over `count` bins."""
     sizes = costs.tolist()
-    loads, bins = _dealt(sizes, list(range(len(sizes))), count)
+    loads, bins = dealt(sizes, list(range(len(sizes))), count)
     if max(loads, default=0) > budget:
         bins = packed + [[] for _ in range(count - len(packed))]
         loads = [sum(sizes[row] for row in rows) for rows in bins]
@@ -146,15 +146,18 @@ def _padded_cuts(sizes: list[float], budget: float) -> list[range]:
     return cuts
 
 
-def _dealt(sizes: list[float], rows: list[int], count: int) -> tuple[list[float], Bins]:
-    """Give each row, the costliest first, to the lightest bin; on a tie, to the emptiest."""
+def dealt(sizes: list[float], rows: list[int], count: int) -> tuple[list[float], Bins]:
+    """Give each row, the costliest first, to the lightest bin; on a tie, to the emptiest.
+
+    Returns each bin's load and its rows.
+    """
     bins: Bins = [[] for _ in range(count)]
     heap: list[tuple[float, int, int]] = [(0, 0, number) for number in range(count)]
     for row in sorted(rows, key=sizes.__getitem__, reverse=True):
         load, held, number = heap[0]
         bins[number].append(row)
         heapq.heapreplace(heap, (load + sizes[row], held + 1, number))
-    return [load for load, _, _ in heap], [bins[number] for _, _, number in heap]
+    return [load for load, _, _ in sorted(heap, key=lambda each: each[2])], bins
 
 
 def _level(sizes: list[float], loads: list[float], bins: Bins, turn: int) -> None:
@@ -162,6 +165,6 @@ def _level(sizes: list[float], loads: list[float], bins: Bins, turn: int) -> Non
     order, pairs = sorted(range(len(bins)), key=loads.__getitem__), len(bins) // 2
     for place, light in enumerate(order[:pairs]):
         heavy = order[-1 - (place + turn) % pairs]
-        new_loads, new_bins = _dealt(sizes, bins[light] + bins[heavy], 2)
+        new_loads, new_bins = dealt(sizes, bins[light] + bins[heavy], 2)
         if max(new_loads) < loads[heavy]:
             (loads[light], loads[heavy]), (bins[light], bins[heavy]) = new_loads, new_bins

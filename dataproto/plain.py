@@ -46,7 +46,6 @@ class Writer:
     def __init__(self) -> None:
         self.heap = bytearray()
         self.named: dict[str, Tensor] = {}
-        self.version = 1  # the oldest version of the format that holds what was written
 
     def node(self, value: Any, depth: int = 0, name: str | None = None) -> Any:
         kind = type(value)
@@ -105,8 +104,6 @@ class Writer:
             return [id_, stats.to_plain(value) if isinstance(value, Stats) else value, weight, rank]
 
         declared, table = metrics._on_host()
-        if any(map(kinds.needs_version_2, declared.values())):
-            self.version = 2
         return [[key, declared[key], [*map(written, table.get(key, ()))]] for key in declared]
 
     def _tensor(self, tensor: Tensor, name: str | None) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dataproto import encoded
-from dataproto.columns import Key
+from dataproto.columns import Key, Names
 from dataproto.encoded import Column, Form
 from dataproto.errors import DataProtoError
 from dataproto.validation import key_list, missing
@@ -19,6 +19,7 @@ class Level(NamedTuple):
 
     row_shape: tuple[int, ...] = ()
     has_device: bool = False
+    names: Names = None  # of its dimensions
 
 
 class Schema(NamedTuple):
@@ -61,7 +62,12 @@ class Schema(NamedTuple):
     def union(self, other: Schema) -> Schema:
         forms, levels = self.forms | other.forms | self.forms, self.levels | other.levels
         for path in self.levels.keys() & other.levels.keys():
-            levels[path] = levels[path] if levels[path] == self.levels[path] else Level()
+            ours, theirs = self.levels[path], other.levels[path]
+            names = ours.names or theirs.names
+            if (ours.row_shape, ours.has_device) == (theirs.row_shape, theirs.has_device):
+                levels[path] = ours._replace(names=names)
+            else:
+                levels[path] = Level(names=names and names[:1])
         if clash := [path for path in levels if path in forms]:
             raise unequal_in_union(clash[0])
         if forms and not any(isinstance(column, tuple) for column in forms):

@@ -1,10 +1,10 @@
 """What the driver knows of a whole call, and sends along with each shard of its rows."""
 
-from __future__ import annotations
-
+import itertools
 import math
+import numbers
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from dataproto.columns import Key
 from dataproto.errors import DataProtoError
 from dataproto.packing import ShardCosts
 
-if TYPE_CHECKING:
-    from dataproto.container import DataProto
-
 
 class ShardInfo(NamedTuple):
     """One shard's view of the call that it belongs to."""
@@ -26,11 +23,15 @@ class ShardInfo(NamedTuple):
     balanced_by: Key | None
     costs: ShardCosts | tuple[()]  # filler included; empty without balance, or for a shard's part
     shard: int  # which of them this is
+    filler_group: tuple[Key, Any] | None = None  # the `together` column, and filler's value in it
 
-
-def attach(batch: DataProto, info: ShardInfo) -> None:
-    """Mark `batch` as a whole shard of a call."""
-    batch._shard = info
+    def total(self, key: Key) -> int | float:
+        if not isinstance(key, str | tuple) or key not in self.totals:
+            raise DataProtoError(
+                f"These rows are part of a call, whose total of {key!r} did not come with them; "
+                f"they have {list(self.totals)}. Register the method with totals=[{key!r}]."
+            )
+        return self.totals[key]
 
 
 def for_part(info: ShardInfo | None) -> ShardInfo | None:
@@ -49,21 +50,44 @@ def for_join(infos: Iterable[ShardInfo]) -> ShardInfo:
     return first._replace(totals=totals, costs=())
 
 
-def total(batch: DataProto, key: Key) -> int | float:
-    if batch._shard is None:
-        sums = row_sums(batch, key)[batch._real_rows().numpy()]
-        return math.fsum(sums) if sums.dtype.kind == "f" else int(sums.sum())
-    if not isinstance(key, str | tuple) or key not in batch._shard.totals:
-        raise DataProtoError(
-            f"These rows are part of a call, whose total of {key!r} did not come with them; they "
-            f"have {list(batch._shard.totals)}. Register the method with totals=[{key!r}]."
-        )
-    return batch._shard.totals[key]
+def total_of(sums: np.ndarray) -> int | float:
+    return math.fsum(sums) if sums.dtype.kind == "f" else int(sums.sum())
 
 
-def row_sums(batch: DataProto, key: Key) -> np.ndarray:
-    """The sum of each row of a column: int64 for integers and booleans, and else float64."""
-    column = batch._column(key)
+def unused_value(column: Tensor | np.ndarray) -> Any:
+    """A value that the column can hold and no row has, or None if there is no such value.
+
+    It is of the first row's type, so that the values can still be sorted. A number is the lowest
+    from 0 on, which suits `bincount` and `scatter`.
+    """
+    used = set(values := column.tolist())
+    for number in range(len(used) + 1):
+        try:
+            if isinstance(column, Tensor):
+                value = torch.tensor(number, device="cpu").to(column.dtype).item()
+            elif column.dtype == object:
+                value = _numbered_like(values[0], number)
+            else:
+                value = np.array(number).astype(column.dtype).item()
+        except (TypeError, ValueError, OverflowError):
+            return None
+        if value not in used:
+            return value
+    return None
+
+
+def with_value(column: Tensor | np.ndarray, rows: Tensor, value: Any) -> Tensor | np.ndarray:
+    """A copy of the column that has `value` in the rows where the mask `rows` is True."""
+    if isinstance(column, Tensor):
+        return column.masked_fill(rows.to(column.device), value)
+    column = column.copy()
+    for row in itertools.compress(itertools.count(), rows.tolist()):
+        column[row] = value  # One at a time, or NumPy would spread a tuple over the rows.
+    return column
+
+
+def row_sums(column: Any, key: Key) -> np.ndarray:
+    """The sum of each row of the column `key`: int64 for integers and booleans, else float64."""
     sums = None
     if isinstance(column, Tensor) and not column.is_complex():
         sums = _nested_sums(column) if column.is_nested else _dense_sums(column.detach()).copy()
@@ -74,6 +98,14 @@ def row_sums(batch: DataProto, key: Key) -> np.ndarray:
             f"Cannot balance by column {key!r}, or total it: it must hold finite numbers."
         )
     return sums
+
+
+def _numbered_like(example: Any, number: int) -> Any:
+    if isinstance(example, tuple) and example:
+        return _numbered_like(example[0], number), *example[1:]
+    if isinstance(example, numbers.Real):
+        return number
+    return f"filler {number}".encode() if isinstance(example, bytes) else f"filler {number}"
 
 
 def _dense_sums(column: Tensor) -> np.ndarray:

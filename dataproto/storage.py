@@ -18,7 +18,7 @@ from dataproto.metrics.record import Metrics
 # batch, non_tensor_batch, meta_info, metrics, and the row mask if any row is filler
 Saved = tuple[Any, dict[str, Any], dict[str, Any], Metrics, Tensor | None]
 
-VERSION = 2  # the newest that can be read; a batch is saved in the oldest that holds it
+VERSION = 2
 _NAMES = ("batch", "non_tensor_batch", "meta_info", "metrics", "row_mask")
 
 
@@ -30,7 +30,7 @@ def save(path: str | os.PathLike[str], fields: Saved) -> None:
         "heap": _as_tensor(writer.heap),
         **writer.named,
     }
-    metadata = {"format": "dataproto", "version": str(writer.version), "sha256": _digest(tensors)}
+    metadata = {"format": "dataproto", "version": str(VERSION), "sha256": _digest(tensors)}
     with atomic.replacing(path) as scratch:
         try:
             scratch.touch()  # An unfit folder then raises Python's usual error.

@@ -1,5 +1,6 @@
 """A batch as one `TensorDict` with non-tensor entries, the form that verl's engines take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
@@ -55,6 +56,13 @@ def take_apart(source: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
             meta_info[name] = value.data.metrics if _is_box(value.data) else value.data
     row_mask = tensors.pop(_ROW_MASK).bool().cpu() if _ROW_MASK in tensors else None
     return tensors, arrays, meta_info, meta_info.pop(_METRICS, Metrics()), row_mask
+
+
+def verl_metrics(source: TensorDictBase) -> Mapping[str, Any] | None:
+    """The dict under `metrics`, where verl's engines record."""
+    entry = columns.children(source).get("metrics")
+    is_dict = isinstance(entry, NonTensorData) and isinstance(entry.data, Mapping)
+    return entry.data if is_dict else None  # type: ignore[union-attr]
 
 
 class _NoRows:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 
 from dataproto import columns, jagged, joining, shard, wire
 from dataproto.atomic import remove, replacing
@@ -30,16 +30,19 @@ from dataproto.encoded import (
     with_no_rows,
 )
 from dataproto.equality import equal
-from dataproto.meta import adopt_metrics
-from dataproto.metrics.entries import Layer, recording_as, writer
+from dataproto.item import DataProtoItem
+from dataproto.meta import MetaInfo
+from dataproto.metrics.entries import Layer, writer
 from dataproto.metrics.record import Metrics
 from dataproto.metrics.transport import Exported as ExportedMetrics
 from dataproto.metrics.transport import export as export_metrics
 from dataproto.metrics.transport import restore as restore_metrics
-from dataproto.packing import ShardCosts
+from dataproto.packing import ShardCosts, dealt
 from dataproto.schema import Level, Path, Schema, joined_schema, unequal_in_union
-from dataproto.shard import ShardInfo
-from dataproto.shard import row_sums as sum_rows
+from dataproto.scope import recording_as
+from dataproto.serving import Invocation
+from dataproto.shard import ShardInfo, total_of
+from dataproto.sharing import Copier, separate_repeats
 from dataproto.validation import key_list, whole_number
 from dataproto.wire import (
     ATOMS,
@@ -53,10 +56,13 @@ from dataproto.wire import (
 __all__ = [  # noqa: RUF022 (by purpose)
     # Batches, taken apart and put together
     "is_batch", "tensordict_size", "as_result", "take_apart", "decode", "put_together",
-    "fields_of", "join_fields", "ShardCosts", "ShardInfo",
+    "fields_of", "join_fields", "ShardCosts", "ShardInfo", "Invocation",
+    # Copies with their own lists, dicts and sets
+    "separate_repeats", "unshared",
     # Which rows and columns
     "Key", "Rows", "count", "even_slices", "positions", "resolve", "row_groups", "row_sums",
     "sum_rows", "Column", "Form", "Schema", "joined_schema", "key_of", "unequal_in_union",
+    "dealt", "total_of", "unused_value",
     # Columns in the wire format
     "Encoded", "Span", "converted", "gather", "is_flat", "size_of", "with_no_rows",
     "ATOMS", "private_copy", "rebuild_tensor", "reduce_tensor", "reduce_tensordict",
@@ -120,7 +126,7 @@ def take_apart(value: Any, wanted: Iterable[Key] | None = None) -> Parts:
         found, levels = kept.forms, kept.levels
     encoded = {column: encode(values) for column, values in found.items()}
     schema = Schema({c: form_of(each) for c, each in encoded.items()}, levels, is_tensordict)
-    fields = fields_of(adopt_metrics(data.meta_info), data._metrics)
+    fields = fields_of(data._settings(), data._metrics)
     real = data._row_mask
     row_mask = None if real is None or real.all() else real.numpy()
     return Parts(schema, length, encoded, fields, row_mask)
@@ -149,15 +155,22 @@ def put_together(
     fields: DataProto,
     row_mask: np.ndarray | None,
     info: ShardInfo | None = None,
+    invocation: Invocation | None = None,
 ) -> Any:
-    """The inverse of `take_apart`, from decoded columns. The batch takes over `fields`."""
+    """The inverse of `take_apart`, from decoded columns. The batch takes over `fields`.
+
+    On a worker, it is an argument of `invocation`, and with `info` a whole shard of its call.
+    """
     tensors = {c: decoded[c] for c in schema.forms if isinstance(c, tuple)}
     arrays = {c: decoded[c] for c in schema.forms if isinstance(c, str)}
     batch = _nest(tensors, (), schema.levels, length) if schema.levels else None
     mask = None if row_mask is None or row_mask.all() else torch.from_numpy(row_mask.copy())
-    data = DataProto._of(batch, arrays, fields.meta_info, fields._metrics, mask)
+    data = DataProto._of(batch, arrays, fields._meta_info, fields._metrics, mask)
     if info is not None:
-        shard.attach(data, info)
+        data._shard = info
+        data._group_filler()
+    if invocation is not None:
+        return invocation.given(data, schema.is_tensordict)
     return data.to_tensordict() if schema.is_tensordict else data
 
 
@@ -173,11 +186,25 @@ def join_fields(parts: Mapping[int, DataProto]) -> DataProto:
 
 def row_sums(column: Column, encoded: Encoded) -> np.ndarray:
     """The sum of each row. It raises unless the column holds finite numbers."""
-    key, values = key_of(column), wire.decode(encoded, borrow=True)
-    alone = (
-        DataProto(None, {column: values}) if isinstance(column, str) else DataProto({key: values})
-    )
-    return sum_rows(alone, key)
+    return shard.row_sums(wire.decode(encoded, borrow=True), key_of(column))
+
+
+def sum_rows(batch: DataProto, key: Key) -> np.ndarray:
+    """`row_sums`, of a batch's column."""
+    return batch._row_sums(key)
+
+
+def unused_value(batch: DataProto, key: Key) -> Any:
+    """A value that the column can hold and no row has, or None if there is no such value."""
+    return shard.unused_value(batch._column(key))
+
+
+def unshared(value: Any) -> Any:
+    """A copy with its own lists, dicts and sets, also inside a batch or a row.
+
+    Tensors, and all other objects, stay shared.
+    """
+    return Copier(_unshared_batch)(value)
 
 
 def row_groups(batch: DataProto, key: Key) -> list[np.ndarray]:
@@ -191,10 +218,38 @@ def record_as(rank: int) -> None:
     writer.rank = rank
 
 
+def _unshared_batch(value: Any, copier: Copier) -> Any:
+    if isinstance(value, Metrics):
+        return value.copy()
+    if isinstance(value, DataProto):
+        data = value._shallow_copy()
+        data.non_tensor_batch = copier(value.non_tensor_batch)
+        data._meta_info = MetaInfo(copier(value._meta_info))
+        data._set_mask(data._row_mask)
+        return data
+    if isinstance(value, DataProtoItem):
+        item = DataProtoItem()
+        vars(item).update(vars(value))
+        item.batch, item.non_tensor_batch, item.meta_info, item.metrics = map(
+            copier, value._fields()
+        )
+        return item
+    if isinstance(value, NonTensorStack):
+        return NonTensorStack(*map(copier, value.tensordicts), stack_dim=value.stack_dim)
+    if isinstance(value, NonTensorData):
+        return NonTensorData(copier(value.data), batch_size=value.batch_size)
+    if isinstance(value, TensorDictBase):
+        own = {name: copier(column) for name, column in columns.children(value).items()}
+        return columns.assemble(own, value.batch_size, value.device, columns.names_of(value))
+    return value
+
+
 def _flatten(
     batch: TensorDictBase, path: Path, found: dict[Column, Any], levels: dict[Path, Level]
 ) -> None:
-    levels[path] = Level(tuple(batch.batch_size[1:]), batch.device is not None)
+    levels[path] = Level(
+        tuple(batch.batch_size[1:]), batch.device is not None, columns.names_of(batch)
+    )
     for name, column in columns.children(batch).items():
         if isinstance(column, torch.Tensor) or not columns.children(column):
             found[*path, name] = column
@@ -213,5 +268,5 @@ def _nest(
         elif name not in children:
             below = {c: v for c, v in tensors.items() if c[len(path)] == name}
             children[name] = _nest(below, (*path, name), levels, length)
-    row_shape, has_device = levels[path]
-    return columns.assemble(children, (length, *row_shape), _CPU if has_device else None)
+    row_shape, has_device, names = levels[path]
+    return columns.assemble(children, (length, *row_shape), _CPU if has_device else None, names)

@@ -45,7 +45,8 @@ def encode(column: Any, protocol: int = 5) -> Encoded:
         return "dense", dtype_name(column.dtype), tuple(column.shape), buffer
     if isinstance(column, TensorDictBase):
         below = {name: encode(child, protocol) for name, child in columns.children(column).items()}
-        return "tensordict", below, tuple(column.batch_size), column.device is not None
+        names = columns.names_of(column) or ()
+        return "tensordict", below, tuple(column.batch_size), column.device is not None, *names
     if type(column) is not np.ndarray or not column.dtype.itemsize:
         return "other", column
     if column.dtype == object:
@@ -63,10 +64,11 @@ def decode(encoded: Encoded, borrow: bool = False) -> Any:
                 array = np.ndarray(shape, _NUMPY_DTYPES[dtype], _memory(buffer, borrow))
                 return torch.from_numpy(array)
             return tensor_from(_memory(buffer, borrow), getattr(torch, dtype), shape)
-        case "tensordict", below, size, has_device:
+        case "tensordict", below, size, has_device, *names:
             decoded = {name: decode(child, borrow) for name, child in below.items()}
             jagged.share_offsets(decoded)
-            return columns.assemble(decoded, size, torch.device("cpu") if has_device else None)
+            device = torch.device("cpu") if has_device else None
+            return columns.assemble(decoded, size, device, tuple(names) or None)
         case "objects", shape, rows:
             return columns.object_column(rows).reshape(shape)
         case "array", dtype, shape, buffer:

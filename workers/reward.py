@@ -87,9 +87,9 @@ class Reward(Worker):
     def score(self, data: DataProto) -> DataProto:
         """Score rows of `prompt`, `response`, `row` and `seed`.
 
-        The global random generators are seeded with `seed` for each call. An `async` function
-        runs on all of a rank's rows at once. TRL's `completion_ids` are None, unless the option
-        `columns` adds `responses` and `response_mask`.
+        The global random generators are seeded for each call, from `seed` and the number of failed
+        tries. An `async` function runs on all of a rank's rows at once. TRL's `completion_ids` are
+        None, unless the option `columns` adds `responses` and `response_mask`.
 
         Returns the float32 column `scores`, and `reward_texts`: for each row, a dict of the extras
         that are not numbers. The others are the metrics `reward/KEY`, each a mean, beside the
@@ -101,7 +101,7 @@ class Reward(Worker):
             returned = [self._call(call) for call in calls]
             if any(map(inspect.isawaitable, returned)):
                 returned = self._runner.run(_await_all(self.function, calls, returned))
-        return self._scored(cases, self._results(cases, returned), metrics)
+        return self._scored(data, cases, self._results(cases, returned), metrics)
 
     def fall_back(self, data: DataProto, score: float, reason: str) -> DataProto:
         """What `score` would return if the function gave every row this score.
@@ -110,7 +110,7 @@ class Reward(Worker):
         the column of `extra` is NaN.
         """
         result = _checked(cases := _cases(data), {"score": score, "failure": reason})
-        return self._scored(cases, [result] * len(data), Metrics())
+        return self._scored(data, cases, [result] * len(data), Metrics())
 
     def _calls(self, cases: list[Case]) -> list[list[Case]]:
         """The cases of each call of the function."""
@@ -143,23 +143,27 @@ class Reward(Worker):
         return results
 
     def _scored(
-        self, cases: list[Case], results: list[dict[str, Any]], metrics: Metrics
+        self, data: DataProto, cases: list[Case], results: list[dict[str, Any]], metrics: Metrics
     ) -> DataProto:
+        real = data.row_mask.cpu().numpy()
         scores = np.array([float(result["score"]) for result in results])
-        texts = np.array([_record_extras(result, metrics) for result in results], dtype=object)
+        extras = [
+            _record_extras(r, metrics if kept else Metrics()) for r, kept in zip(results, real)
+        ]
+        texts = np.array(extras, dtype=object)
         labels = [case.row.get(self._by) if self._by else None for case in cases]
-        has_label = np.array([label not in (None, "") for label in labels], dtype=bool)
+        has_label = np.array([label not in (None, "") for label in labels], dtype=bool) & real
         if has_label.any():
             names = [str(label) for label in itertools.compress(labels, has_label)]
             metrics.add("reward/mean", scores[has_label], reduce="mean", by=names)
         for kind in _SUMMARIES:
             metrics.add(
-                f"reward/{kind}", scores[~has_label] if kind == "mean" else scores, reduce=kind
+                f"reward/{kind}", scores[real & ~has_label if kind == "mean" else real], reduce=kind
             )
         tensors = {"scores": torch.tensor(scores, dtype=torch.float32)}
         if self._extra:
-            extras = [float(result.get(self._extra, "nan")) for result in results]
-            tensors[f"reward/{self._extra}"] = torch.tensor(extras, dtype=torch.float32)
+            column = [float(result.get(self._extra, "nan")) for result in results]
+            tensors[f"reward/{self._extra}"] = torch.tensor(column, dtype=torch.float32)
         return DataProto(tensors, {"reward_texts": texts}, metrics=metrics)
 
 
@@ -178,7 +182,7 @@ class AsyncReward(Reward):
         """As `Reward.score`, but with no `time/reward`, since the rows' times overlap."""
         calls = self._calls(cases := _cases(data))
         returned = await _await_all(self.function, calls, [self._call(call) for call in calls])
-        return self._scored(cases, self._results(cases, returned), Metrics())
+        return self._scored(data, cases, self._results(cases, returned), Metrics())
 
 
 # This is no method of `Reward`, since any async method, even a private one, makes Ray run all of a
@@ -221,8 +225,10 @@ def _cases(data: DataProto) -> list[Case]:
     if data.batch is not None and "responses" in data.batch:
         responses, mask = data.batch["responses"], data.batch["response_mask"].bool()
         tokens = [response[kept].tolist() for response, kept in zip(responses, mask)]
-    columns = (data.non_tensor_batch[key] for key in _COLUMNS)
-    return list(map(Case, *columns, tokens, ({} for _ in tokens)))
+    prompts, responses, rows, seeds = (data.non_tensor_batch[key] for key in _COLUMNS)
+    if tries := data.failed_tries:  # The same numbers could make the function fail again.
+        seeds = [np.random.SeedSequence([int(seed), tries]).generate_state(1)[0] for seed in seeds]
+    return list(map(Case, prompts, responses, rows, seeds, tokens, ({} for _ in tokens)))
 
 
 def _checked(cases: list[Case], result: Any, logged: Mapping[str, Any] = {}) -> dict[str, Any]:
@@ -252,7 +258,7 @@ def _record_extras(
         if isinstance(value, Mapping):
             texts |= _record_extras(value, metrics, f"{key}/")
         elif key != "reward/score":
-            try:  # The kind is declared, or a name such as hit_max_length would choose it.
+            try:  # An extra is a mean, whatever its name.
                 metrics.add(key, list(Metrics({key: value}).get(key, ())), reduce="mean")
             except DataProtoError:
                 texts[key] = str(value)

@@ -109,10 +109,11 @@ class SamplingRole(ModelRole):
         ]
         tensors = {"responses": responses, "response_mask": kept, "old_log_probs": log_probs}
         out = DataProto(tensors, {"response": texts})
-        out.metrics.add("tokens", mask, reduce="sum")
-        out.metrics.add("response/length", kept.sum(-1))
-        out.metrics.add("response/tokens", kept.sum(-1), reduce="distribution")
-        out.metrics.add("response/entropy", -log_probs, mask=kept)
+        real = data.row_mask
+        out.metrics.add("tokens", mask, mask=real, reduce="sum")
+        out.metrics.add("response/length", kept.sum(-1), mask=real)
+        out.metrics.add("response/tokens", kept.sum(-1), mask=real, reduce="distribution")
+        out.metrics.add("response/entropy", -log_probs, mask=(kept, real))
         return out
 
 
@@ -139,6 +140,8 @@ class LearningRole(ModelRole):
     ) -> DataProto:
         """Take one optimizer step on the mean of `loss` over all ranks' response tokens."""
         out = DataProto()
+        if not (real := data.row_mask).all():
+            data = data[real]  # No pass through the model is a collective, so none needs filler.
         with out.metrics.timer(f"time/{name}_update"):
             parts, limit = self.parts(data), self.settings.max_grad_norm
             tokens = self.learner.response_tokens(data)
@@ -195,13 +198,10 @@ class Generator(SamplingRole):
         """As `Actor.generate`, in pieces that go to whichever worker is free."""
         return self.infer("generate", data, self._sample)
 
-    @register(Dispatch.ONE_TO_ALL, copy=False, replay=True)
-    def load_weights(self, weights: Weights | dict[str, Tensor]) -> None:
-        """Take up what `Actor.share_weights` or `Actor.weights` returned."""
-        if isinstance(weights, Weights):
-            weights.load_into(self.model.state_dict())
-        else:
-            self.model.load_state_dict(weights)
+    @register(Dispatch.ONE_TO_ALL, replay=True)
+    def load_weights(self, weights: Weights) -> None:
+        """Take up what `Actor.share_weights` returned."""
+        weights.load_into(self.model)
 
 
 class Actor(LearningRole, SamplingRole):
@@ -273,11 +273,6 @@ class Actor(LearningRole, SamplingRole):
     def share_weights(self) -> dict[str, Tensor]:
         """The model, for `Generator.load_weights`. Every rank has it whole, so rank 0 gives it."""
         return {} if self.rank else self.model.state_dict()
-
-    @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
-    def weights(self) -> dict[str, Tensor]:
-        """The model's `state_dict` on the CPU."""
-        return {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
 
     def _loss(self, data: DataProto, metrics: Metrics) -> Tensor:
         settings, batch, distribution = self.settings, data.batch, self.distribution(data)

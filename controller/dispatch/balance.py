@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dataproto.transit import even_slices
+from dataproto.transit import dealt, even_slices
 
 Shards = list[np.ndarray]  # the items of each
 
@@ -149,13 +149,7 @@ def _unless_beaten(
 
 
 def _dealt(costs: np.ndarray, shards: int) -> Shards:
-    """Give each item, the costliest first, to the lightest shard, or else to the emptiest."""
-    items: list[list[int]] = [[] for _ in range(shards)]
-    heap = [(0.0, 0, shard) for shard in range(shards)]
-    for item in np.argsort(-costs, kind="stable").tolist():
-        load, count, shard = heap[0]
-        items[shard].append(item)
-        heapq.heapreplace(heap, (load + float(costs[item]), count + 1, shard))
+    _, items = dealt(costs.tolist(), list(range(len(costs))), shards)
     return [np.array(each, dtype=np.int64) for each in items]
 
 

@@ -60,6 +60,24 @@ class AllToAll(Mode):
 
 
 @dataclass(frozen=True, repr=False)
+class Unnamed(AllToAll):
+    """The mode of a bare `@register()`: `OneToAll`, unless verl would deal the arguments out."""
+
+    def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
+        values = arguments.values()
+        if values and all(_is_by_rank(value, planner.size, (list,)) for value in values):
+            raise DataProtoError(
+                f"{spec.method} names no dispatch mode, and was given as many items as it has "
+                "ranks. Register it with Dispatch.ONE_TO_ALL to give every rank the whole list, or "
+                "with Dispatch.ALL_TO_ALL to give each rank one item."
+            )
+        return OneToAll().split(arguments, spec, planner)
+
+    def __repr__(self) -> str:
+        return "no dispatch mode"
+
+
+@dataclass(frozen=True, repr=False)
 class RankZero(Mode):
     """Rank 0 alone gets every argument, and its result is the call's."""
 

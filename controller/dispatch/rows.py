@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,22 +34,25 @@ class Sharded(Mode):
     def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
         options, batches = spec.options, batches_to_split(arguments, spec)
         if not batches and (types := _batch_like_types(arguments)):
-            warnings.warn(
+            raise DataProtoError(
                 f"{spec.method} splits batches by row, but its {types[0]} is no DataProto or "
-                "TensorDict. Nothing was split: every rank gets all of it.",
-                stacklevel=2,
+                "TensorDict, so every rank would get all of it. Put the rows in a DataProto, or "
+                "register the method with Dispatch.ONE_TO_ALL."
             )
         replicas, length = planner.replicas(self.mesh), common_length(batches, spec)
         costs = None if options.balance is None else planner.row_sums(options.balance, "balance")
         groups = None if options.together is None else planner.row_groups(options.together)
-        sharding = into_shards(length, len(replicas), is_padded(batches, spec), costs, groups)
+        pad = is_padded(batches, spec)
+        sharding = into_shards(length, len(replicas), pad, costs, groups)
         # A rank with no rows is called all the same, as the method may hold a collective.
         counted = [
             replica if shard.real or not length else Replica(replica.ranks, None)
             for replica, shard in zip(replicas, sharding.shards)
         ]
         table = None if costs is None else ShardCosts([costs[s.rows] for s in sharding.shards])
-        info = ShardInfo(totals(batches, spec, planner), options.balance, table or (), 0)
+        adds_filler = pad and any(shard.has_filler for shard in sharding.shards)
+        group = filler_group(batches, spec, adds_filler)
+        info = ShardInfo(totals(batches, spec, planner), options.balance, table or (), 0, group)
         return Split(shard_arguments(arguments, sharding), counted, (), sharding, info)
 
     def part(
@@ -81,8 +82,7 @@ class RowsToList(Sharded):
         is_shuffled = sharding.order is not None and bool((np.diff(sharding.order) != 1).any())
         for task, (result, rank) in returned.items():
             shard = sharding.shards[task]
-            has_filler = shard.real < transit.count(shard.rows)
-            if (is_shuffled or has_filler) and _is_per_row(result, shard):
+            if (is_shuffled or shard.has_filler) and _is_per_row(result, shard):
                 raise _refusal(spec, rank, "a value for each row, but not as a batch")
         results = [without_filler(split, task, each, spec) for task, each in returned.items()]
         batches = [each for each in results if isinstance(each, StoredBatch) and each.has_columns]
@@ -133,8 +133,28 @@ def totals(batches: list[StoredBatch], spec: CallSpec, planner: Planner) -> dict
         sums = planner.row_sums(key, "totals")
         masks = [b.row_mask for b in batches if b.row_mask is not None and b.length == len(sums)]
         real = sums[np.logical_and.reduce(masks)] if masks else sums
-        found[key] = math.fsum(real) if real.dtype.kind == "f" else int(real.sum())
+        found[key] = transit.total_of(real)
     return found
+
+
+def filler_group(
+    batches: list[StoredBatch], spec: CallSpec, adds_filler: bool = False
+) -> tuple[Key, Any] | None:
+    """The `together` column and a value for filler in it, if the method may meet any filler."""
+    if (key := spec.options.together) is None:
+        return None
+    has_filler = adds_filler or any(batch.row_mask is not None for batch in batches)
+    holder = next((batch for batch in batches if batch.schema.has(key)), None)
+    # With `balance`, a worker's `micro_batches` may make filler.
+    if holder is None or not holder.length or not (has_filler or spec.options.balance):
+        return None
+    value = transit.unused_value(holder.narrowed([key]).rows_alone().fetch(), key)
+    if value is None and has_filler:
+        raise DataProtoError(
+            f"{spec.method} keeps rows together by {key!r}, and its filler needs a value of its "
+            "own there, but the rows use every value of that dtype. Give the column a wider one."
+        )
+    return None if value is None else (key, value)
 
 
 def shard_arguments(arguments: Arguments, sharding: Sharding) -> list[Arguments]:

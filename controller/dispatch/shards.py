@@ -17,6 +17,10 @@ class Shard(NamedTuple):
     rows: Rows
     real: int  # The rows after these are filler.
 
+    @property
+    def has_filler(self) -> bool:
+        return self.real < count(self.rows)
+
     def real_positions(self) -> np.ndarray:
         return positions(self.rows)[: self.real].copy()
 

@@ -152,6 +152,9 @@ class StoredBatch:
         objects = [next(arrived) if isinstance(o, StoredObject) else o for o in planner.objects]
         with unpickling(stored):
             columns = decoded(self.schema, [gathered(read, objects) for read in reads], False)
+        for column, values in columns.items():
+            if isinstance(column, str):  # A future's `repeat` reads one object for several rows.
+                transit.separate_repeats(values)
         for block in self.blocks():  # A worker may have written to it meanwhile.
             block.check()
         self.mark_read()

@@ -24,7 +24,7 @@ from controller.transport.packet import (
     Packet,
     borrowed,
     detached,
-    noting_shards,
+    noting_sharded_tensors,
     pack,
     pickling,
     size_of,
@@ -47,23 +47,34 @@ class Arrived:
 
 
 class Inbox:
-    """One message."""
+    """One message. `failed_tries` is how often its piece has failed so far, if it is a queue's."""
 
-    def __init__(self, message: Sequence[Packed], last: LastGathered) -> None:
+    _invocation: transit.Invocation | None = None
+
+    def __init__(
+        self, message: Sequence[Packed], last: LastGathered, failed_tries: int = 0
+    ) -> None:
         self.request = Request._make(unpack(message[0], borrow=True))
         self.rows = self.bytes = 0  # of what has been read
         self.chunk_bytes = 0  # of the weights that have been written
-        self._task, self._places = pickle.loads(message[1])  # type: ignore[arg-type]
-        self._objects, self._last = message[2:], last
+        self._task, self._sources = pickle.loads(message[1])  # type: ignore[arg-type]
+        self._objects, self._last, self._failed_tries = message[2:], last, failed_tries
         self._borrowed: list[tuple[str, Tensor, int]] = []
 
+    def __del__(self) -> None:
+        if self._invocation is not None:  # A method that raised has no answer to close it.
+            self._invocation.close()
+
     def arguments(self) -> dict[Place, Any]:
+        """Call this in the thread or task that runs the method, or that starts its task."""
+        self._invocation = transit.Invocation(self.request.info, self._failed_tries)
         self._fields = WorkerFields(self.request.shared or SharedValues([], []))
-        batches = (at for at in self._places.values() if isinstance(at, BatchAt))
+        batches = (at for at in self._sources.values() if isinstance(at, BatchAt))
         self._last.keep_only(read for at in batches for read in at.reads)
-        arguments = {place: self._read(at) for place, at in self._places.items()}
-        for place in arguments.keys() & self.request.as_futures:
-            arguments[place] = Arrived(arguments[place])
+        arguments = {name: self._read(at) for name, at in self._sources.items()}
+        for name in arguments.keys() & self.request.as_futures:
+            arguments[name] = Arrived(arguments[name])
+        self._invocation.begin()
         return arguments
 
     def written(self) -> list[str]:
@@ -83,25 +94,36 @@ class Inbox:
 
     def answer(self, result: Any) -> tuple[Header, Packed]:
         """What the driver is told of the result, and its body."""
+        assert self._invocation is not None, "the arguments have not been read"
+        try:
+            return self._answer(result, self._invocation)
+        finally:
+            self._invocation.close()
+
+    def _answer(self, result: Any, invocation: transit.Invocation) -> tuple[Header, Packed]:
         if written := self.written():
             raise DataProtoError(
                 f"The method is registered with copy=False, but changed {', '.join(written)} in "
                 "place. Clone what it changes, or drop copy=False."
             )
+        invocation.check_loss()
         if self.request.returns_weights:
             body: Packed = Packet(b"", [], [*map(detached, self.chunks(result))])
             return self._writer.manifest(), body
         if self.request.info is not None:
             result = transit.as_result(result)
-        with pickling("The result"), noting_shards() as shards:
+        with pickling("The result"), noting_sharded_tensors() as sharded:
             if not transit.is_batch(result):
-                body = pack(result)
-                return ValueHeader.of(result)._replace(has_shard=bool(shards)), body
+                body = pack(invocation.with_batches_completed(result))
+                return ValueHeader.of(result)._replace(has_sharded_tensor=bool(sharded)), body
             schema, length, columns, fields, row_mask = transit.take_apart(result)
             body, sizes = pack_block(columns)
             keys = () if isinstance(body, bytes) else self.request.summed_keys
-            sent, sums = self._fields.send(fields), sums_of(schema, columns, keys)
-        return BatchHeader(schema, length, sent, row_mask, sizes, sums, bool(shards)), body
+            sent, sums = (
+                self._fields.send(invocation.completed(fields, result)),
+                sums_of(schema, columns, keys),
+            )
+        return BatchHeader(schema, length, sent, row_mask, sizes, sums, bool(sharded)), body
 
     @functools.cached_property
     def _writer(self) -> Writer:
@@ -138,13 +160,16 @@ class Inbox:
                 self._borrowed.append((name, values, values._version))
         info = info._replace(shard=self._task) if info is not None and columns else None
         fields = self._fields.receive(sent)
-        return transit.put_together(schema, at.length, columns, fields, at.row_mask, info)
+        return transit.put_together(
+            schema, at.length, columns, fields, at.row_mask, info, self._invocation
+        )
 
 
 def _unshare_objects(column: Any) -> None:
-    """Give each row its own objects, which `repeat` and padding leave shared.
+    """Give each row its own objects, where the driver repeated a row or padded with it.
 
-    Otherwise a change to one row would reach just those copies that are in the same shard.
+    Every sort of object is copied here, images too. Otherwise a change to one row would reach just
+    those copies that are in the same shard.
     """
     if not isinstance(column, np.ndarray) or column.dtype != object:
         return

@@ -102,7 +102,7 @@ class BatchHeader(NamedTuple):
     row_mask: np.ndarray | None
     sizes: dict[Column, int]
     sums: dict[Column, np.ndarray]
-    has_shard: bool = False  # whether a sharded `DTensor` is among its objects or settings
+    has_sharded_tensor: bool = False  # among its objects or settings
 
 
 Header = BatchHeader | ValueHeader | Manifest  # what the driver is told of a result

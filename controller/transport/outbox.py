@@ -1,11 +1,10 @@
 """The driver's end of a call: arguments into messages, and replies into results."""
 
-import functools
-import logging
 import pickle
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+from controller.errors import ResultError
 from controller.transport import sums
 from controller.transport.batch import StoredBatch
 from controller.transport.blocks import Block, pack_block
@@ -28,8 +27,6 @@ from controller.transport.weights.writer import Manifest
 from dataproto.transit import ATOMS, Schema
 
 Message = list[Handle]
-
-_log = logging.getLogger("controller")
 
 
 class Outbox:
@@ -68,8 +65,14 @@ class Outbox:
         assert not isinstance(header, Failure)
         if isinstance(header, Manifest):
             return StoredShards(body, ValueHeader("Weights"), manifest=header)
-        if header.has_shard:
-            _warn_of_shards(id(self._store), body.method)
+        if header.has_sharded_tensor:
+            raise ResultError(
+                f"{body.method} returned a sharded tensor, of which only one rank's shard would "
+                "arrive. For a whole model, register the method with Dispatch.WEIGHTS. For just "
+                "the shard, return its to_local().",
+                [] if body.rank is None else [body.rank],
+                body.method,
+            )
         if isinstance(header, ValueHeader):
             return StoredValue(body, header)
         with unpickling([body]):
@@ -77,15 +80,6 @@ class Outbox:
         block = Block(header.length, header.sizes, stored=body, sums=header.sums)
         held_in = [block] if header.sizes else []
         return StoredBatch.in_blocks(header.schema, header.length, held_in, fields, header.row_mask)
-
-
-@functools.cache  # Once is enough for a method that is called at every step.
-def _warn_of_shards(store_id: int, method: str) -> None:
-    _log.warning(
-        "%s returned a sharded DTensor, which arrives as just that rank's shard. To send a whole "
-        "model, register the method with Dispatch.WEIGHTS.",
-        method,
-    )
 
 
 class _Writer:

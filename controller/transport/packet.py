@@ -16,8 +16,9 @@ from controller.errors import ResourceError, WorkerError
 from dataproto import DataProtoError, transit
 
 LARGE = 64 << 10  # Below this, a buffer costs less to copy than to keep apart.
+_DISTRIBUTED = ("DTensor", "ShardedTensor")  # by name, since importing them is slow
 _OUR_MODULES = ("controller.", "dataproto.")
-_shards_seen: ContextVar[list[bool]] = ContextVar("shards_seen")
+_sharded_seen: ContextVar[list[bool]] = ContextVar("sharded_seen")
 
 
 class ByReference:
@@ -109,17 +110,19 @@ def pickling(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def noting_shards() -> Iterator[list[bool]]:
-    """Yields a list, which gets an item for each sharded `DTensor` that is packed."""
-    token = _shards_seen.set(seen := list[bool]())
+def noting_sharded_tensors() -> Iterator[list[bool]]:
+    """Yields a list, which gets an item for each tensor that is packed as just a shard."""
+    token = _sharded_seen.set(seen := list[bool]())
     try:
         yield seen
     finally:
-        _shards_seen.reset(token)
+        _sharded_seen.reset(token)
 
 
-def _is_sharded(dtensor: Any) -> bool:
-    sizes = zip(dtensor.placements, dtensor.device_mesh.shape)
+def _is_sharded(tensor: Any) -> bool:
+    if type(tensor).__name__ == "ShardedTensor":  # as in the sharded `state_dict` of FSDP1
+        return len(tensor.local_shards()) < len(tensor.metadata().shards_metadata)
+    sizes = zip(tensor.placements, tensor.device_mesh.shape)
     return any(size > 1 and not placement.is_replicate() for placement, size in sizes)
 
 
@@ -141,8 +144,8 @@ class _Pickler(cloudpickle.Pickler):
             return NotImplemented
         if isinstance(obj, tuple) and kind.__module__.startswith(_OUR_MODULES):
             return obj.__reduce_ex__(5)
-        if kind.__name__ == "DTensor" and isinstance(obj, Tensor) and _is_sharded(obj):
-            _shards_seen.get([]).append(True)
+        if kind.__name__ in _DISTRIBUTED and isinstance(obj, Tensor) and _is_sharded(obj):
+            _sharded_seen.get([]).append(True)
         is_rays = kind.__name__ in ("ObjectRef", "ActorHandle") and kind.__module__.startswith(
             "ray"
         )

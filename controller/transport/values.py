@@ -25,7 +25,7 @@ class ValueHeader(NamedTuple):
     length: int | None = None  # of a sequence or an array
     is_collection: bool = False  # whether it holds several things, as a batch would
     tensordict_size: list[int] | None = None
-    has_shard: bool = False  # whether a rank returned a sharded `DTensor` in it
+    has_sharded_tensor: bool = False  # such as a `DTensor`, of which it holds one rank's shard
 
     @classmethod
     def of(cls, value: Any) -> ValueHeader:

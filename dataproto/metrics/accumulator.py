@@ -1,11 +1,10 @@
-"""`MetricAccumulator`: exact metrics over a display interval, in bounded memory."""
+"""`MetricAccumulator`: exact metrics over a display interval, without keeping their entries."""
 
 from __future__ import annotations
 
 import copy
 import threading
 import time
-from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from dataproto.errors import DataProtoError
 from dataproto.metrics import device, distribution, entries, kinds, labels, stats
+from dataproto.metrics.counted import CountedEntries
 from dataproto.metrics.device import OnDevice
 from dataproto.metrics.measure import Measurement, check_weight, operand
 from dataproto.metrics.record import MetricsLike, as_metrics
@@ -25,14 +25,13 @@ from dataproto.validation import key_list
 _Part = tuple[Measurement, float]  # with the weight that it has if it is a single number
 _Interval = dict[str, tuple[str | None, Stats]]  # each key's declared kind and pooled stats
 
-_REMEMBERED_ADDS = 100
 _MAX_DEVICE_PARTS = 64  # pooling on a device takes some thirty kernels, so it is done in bulk
 _MAX_DEVICE_DISTRIBUTIONS = 4  # each may take 284 kB
-_STATE_VERSIONS = (1, 2)  # 2 has labels or distributions
+_STATE_VERSIONS = (1, 2, 3)  # 2 adds labels and distributions, and 3 remembers every entry
 
 
 class MetricAccumulator:
-    """Pools metrics over an interval, from one `flush` to the next, in bounded memory.
+    """Pools metrics over an interval, from one `flush` to the next.
 
     A key in `counters` is summed, and also reported as `KEY/total` and `KEY/per_second`. With
     `skip_nan`, NaN elements are dropped. Several threads may use one accumulator at once.
@@ -52,12 +51,11 @@ class MetricAccumulator:
         self._skip_nan = skip_nan
         self._totals: dict[str, float] = {}  # up to the last flush over a process group
         self._own_totals: dict[str, float] = {}  # since then
-        self._recent_adds: deque[list[tuple[str, int]]] = deque()
-        self._seen: Counter[tuple[str, int]] = Counter()
+        self._counted = CountedEntries()
         self._start_interval()
 
     def add(self, metrics: MetricsLike, weight: Any = None) -> None:
-        """Pool the entries that none of the last 100 adds had.
+        """Pool the entries that no earlier add had.
 
         With a `weight`, each key of the kind `mean` counts with that weight, so `weight=1` makes
         each step count once. With none, each element counts once.
@@ -71,7 +69,7 @@ class MetricAccumulator:
             fresh = {
                 key: found
                 for key, run in table.items()
-                if (found := [entry for entry in run if (key, entry[0]) not in self._seen])
+                if (found := [entry for entry in run if not self._counted.has(key, entry[0])])
             }
             declared = self._declared_with({key: kinds.inherited(theirs, key) for key in fresh})
             pooled: dict[str, list[_Part]] = {}
@@ -87,7 +85,10 @@ class MetricAccumulator:
             # Nothing below can fail, so a refused add has changed nothing.
             self._declared = declared
             self._parts.update(pooled)
-            self._remember([(key, entry[0]) for key, run in table.items() for entry in run])
+            for key, run in fresh.items():
+                for entry in run:
+                    self._counted.add(key, entry[0])
+            self._counted.compress_idle()
 
     def flush(self, group: dist.ProcessGroup | None = None) -> dict[str, float]:
         """End the interval, and return it reduced as by `reduce_metrics`.
@@ -114,12 +115,12 @@ class MetricAccumulator:
         with self._lock:
             interval, own_totals, seconds = self._share()
             return {
-                "version": 2 if any(kinds.needs_version_2(d) for d, _ in interval.values()) else 1,
+                "version": _STATE_VERSIONS[-1],
                 "interval": {key: [d, stats.to_plain(s)] for key, (d, s) in interval.items()},
                 "seconds": seconds,
                 "totals": dict(self._totals),
                 "own_totals": own_totals,
-                "recent_adds": [[list(pair) for pair in add] for add in self._recent_adds],
+                "counted": self._counted.to_plain(),
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -134,8 +135,10 @@ class MetricAccumulator:
                 loaded._parts[key] = [(stats.from_plain(pooled), 1.0)]
             loaded._started -= state["seconds"]
             loaded._totals, loaded._own_totals = dict(state["totals"]), dict(state["own_totals"])
-            for add in state["recent_adds"]:
-                loaded._remember([(key, id_) for key, id_ in add])
+            if state["version"] < 3:
+                loaded._counted = _counted_in(state["recent_adds"])
+            else:
+                loaded._counted = CountedEntries.from_plain(state["counted"])
         except (KeyError, TypeError, ValueError) as error:
             raise DataProtoError(
                 f"Cannot load this as a MetricAccumulator's state_dict(): {error!r}."
@@ -145,9 +148,13 @@ class MetricAccumulator:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return {name: copy.copy(value) for name, value in vars(self).items() if name != "_lock"}
+            state = {name: copy.copy(v) for name, v in vars(self).items() if name != "_lock"}
+            return state | {"_counted": copy.deepcopy(self._counted)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_counted" not in state:  # a pickle of release 0.1
+            state["_counted"] = _counted_in(state.pop("_recent_adds"))
+            del state["_seen"]
         vars(self).update(state, _lock=threading.RLock())
 
     def _start_interval(self) -> None:
@@ -163,15 +170,6 @@ class MetricAccumulator:
         if declared != ours:
             distribution.check_names(declared)
         return declared
-
-    def _remember(self, identities: list[tuple[str, int]]) -> None:
-        self._recent_adds.append(identities)
-        self._seen.update(identities)
-        if len(self._recent_adds) > _REMEMBERED_ADDS:
-            for identity in self._recent_adds.popleft():
-                self._seen[identity] -= 1
-                if not self._seen[identity]:
-                    del self._seen[identity]
 
     def _share(self) -> tuple[_Interval, dict[str, float], float]:
         """This process's interval on the host, its counters' own totals, and its seconds."""
@@ -193,6 +191,15 @@ class MetricAccumulator:
             return self._share()
         except DataProtoError as error:  # Raising before the collective would hang the others.
             return error
+
+
+def _counted_in(adds: Iterable[Iterable[tuple[str, int]]]) -> CountedEntries:
+    """From an older state, which lists the entries of its last 100 adds."""
+    counted = CountedEntries()
+    for add in adds:
+        for key, id_ in add:
+            counted.add(key, id_)
+    return counted
 
 
 def _gathered(share: Any, group: dist.ProcessGroup) -> list[Any]:

@@ -14,7 +14,7 @@ class BestTracker:
     A value is a new best if it beats `best` by more than `min_delta`: downwards with
     `mode="min"`, and upwards with `mode="max"`. NaN is never a best.
 
-    >>> tracker = BestTracker("loss", patience=1)
+    >>> tracker = BestTracker("loss", "min", patience=1)
     >>> [tracker.update({"loss": loss}) for loss in (3.0, 2.0, 2.5, 2.0)], tracker.should_stop
     ([True, True, False, False], True)
     """
@@ -22,7 +22,7 @@ class BestTracker:
     def __init__(
         self,
         key: str,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"],
         patience: int | None = None,
         min_delta: float = 0.0,
     ) -> None:

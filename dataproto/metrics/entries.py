@@ -5,8 +5,7 @@ import os
 import pickle
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 
 from dataproto.errors import DataProtoError
@@ -50,16 +49,6 @@ if hasattr(os, "register_at_fork"):
     )
 
 rank_override: ContextVar[int] = ContextVar("rank_override")
-
-
-@contextmanager
-def recording_as(rank: int) -> Iterator[None]:
-    """Book what this thread or task records to `rank`. Others keep the process's rank."""
-    token = rank_override.set(rank)
-    try:
-        yield
-    finally:
-        rank_override.reset(token)
 
 
 class Layer:

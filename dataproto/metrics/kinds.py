@@ -5,6 +5,7 @@ A key's *declaration* is what its entries have said of its kind: nothing (None),
 key that a user named so, and lets it follow `KEY`, whose kind may be declared only later.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -52,12 +53,26 @@ def parent_of(key: str, declared: str | None) -> str | None:
 
 
 def kind_of(key: str, declared: str | None) -> str:
-    """The declared kind; else `max` or `min` if it is a word of the key; else `mean`."""
+    """The declared kind; else `max` or `min` if it is a word of the last segment; else `mean`."""
     named, suffix = split(declared)
     if named is not None and named != WEIGHTED:
         return named
-    words = re.split(r"[\W_]+", key.removesuffix(suffix).lower())
+    words = re.split(r"[\W_]+", _last_segment(key.removesuffix(suffix)))
     return next((word for word in reversed(words) if word in ("max", "min")), "mean")
+
+
+@functools.lru_cache(4096)
+def is_ambiguous(key: str) -> bool:
+    """Whether `max` or `min` is a word of the key's last segment, but not all of it."""
+    return isinstance(key, str) and kind_of(key, None) not in ("mean", _last_segment(key))
+
+
+def ambiguous(key: str) -> DataProtoError:
+    word = kind_of(key, None)
+    return DataProtoError(
+        f"Metric {key!r} has the word {word!r} in its name, which may or may not be how to reduce "
+        f'it. Pass reduce="{word}" or reduce="mean".'
+    )
 
 
 def inherited(declared: Declared, key: str) -> str | None:
@@ -86,8 +101,8 @@ def agree(key: str, first: str | None, second: str | None) -> str | None:
             return named
         raise DataProtoError(
             f"Metric {key!r} is a {named}, but one of its entries has a weight, or is one number "
-            "under a mask, which counts once for each element kept. Give the elements "
-            "themselves, drop the weight or the mask, or use two keys."
+            "under a mask, which counts once for each element kept, or is a DTensor, which counts "
+            "once on each rank. Give the elements themselves, with no weight, or use two keys."
         )
     raise DataProtoError(
         f"Metric {key!r} is declared both as {first!r} and as {second!r}. "
@@ -104,11 +119,6 @@ def renamed(old: str, new: str, declared: str | None) -> str | None:
     return _joined(named if kind == kind_of(new, _joined(named, suffix)) else kind, suffix)
 
 
-def needs_version_2(declared: str | None) -> bool:
-    """Whether a file or a state with this declaration is beyond a reader of version 1."""
-    return declared is not None and (declared == DISTRIBUTION or BY in declared)
-
-
 def value_of(stats: Stats, kind: str) -> float | None:
     """Reduce to one number; None if there was nothing to reduce."""
     if stats.ends_in_nan if kind == "last" else stats.nans:
@@ -116,6 +126,10 @@ def value_of(stats: Stats, kind: str) -> float | None:
     if kind in _ADDITIVE:
         return stats.total
     return REDUCTIONS[kind](stats) if stats.weight else None
+
+
+def _last_segment(key: str) -> str:
+    return key.rpartition("/")[2].lower()
 
 
 def _joined(named: str | None, suffix: str) -> str | None:

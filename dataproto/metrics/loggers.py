@@ -4,7 +4,6 @@ import json
 import math
 import os
 import time
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -135,24 +134,23 @@ class WandbLogger(Logger):
     """Logs to Weights & Biases, with a histogram for each distribution. Needs the extra `wandb`.
 
     The logger starts a run with `wandb.init(**options)`, and finishes it on `close`. If a run is
-    open already, the logger writes to that one and leaves it open. To start a second run beside
-    it, pass `reinit="create_new"`.
+    open already, a logger with no options writes to that one and leaves it open. To start a second
+    run beside it, pass `reinit="create_new"`.
     """
 
     def __init__(self, **options: Any) -> None:
         self._wandb = import_extra("wandb", "wandb")
         self._owns_run = self._wandb.run is None or options.get("reinit") == "create_new"
+        if options and not self._owns_run:
+            raise DataProtoError(
+                f"A W&B run is open already, so {list(options)} cannot apply. To write to that "
+                'run, pass no options. For a second run, pass reinit="create_new".'
+            )
         self._run = self._wandb.init(**options) if self._owns_run else self._wandb.run
         self._defined = {"step"}
         if self._owns_run:
             # W&B's own step can only grow, and it drops a row that repeats one, as a resume may.
             self._run.define_metric("*", step_metric="step")
-        elif options:
-            warnings.warn(
-                f"WandbLogger writes to the W&B run that is open, so it ignores {list(options)}. "
-                'For a run of its own, pass reinit="create_new".',
-                stacklevel=2,
-            )
 
     def write(self, metrics: dict[str, float], step: int) -> None:
         """Log one row, whose charts have `step` as their x axis."""

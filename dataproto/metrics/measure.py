@@ -142,6 +142,34 @@ def cannot_sum(key: str) -> DataProtoError:
     )
 
 
+def is_dtensor(value: Any) -> bool:
+    """Whether it is a `DTensor`, or a list of them."""
+    module = sys.modules.get("torch.distributed.tensor")  # Whoever has one has imported this.
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return module is not None and isinstance(first, module.DTensor)
+
+
+def cannot_sum_dtensor(key: str) -> DataProtoError:
+    return DataProtoError(
+        f"Metric {key!r} sums a DTensor, whose whole value would count once on each rank. Record "
+        "to_local() of a sharded one on every rank, or full_tensor() on one rank."
+    )
+
+
+def has_no_last(key: str) -> DataProtoError:
+    return DataProtoError(
+        f'Metric {key!r} has reduce="last" and was given an array, whose last element depends on '
+        "how the rows were split. Give one number, or choose another kind."
+    )
+
+
+def rows_of(given: Any) -> int | None:
+    """The length of an array, tensor or list. None for anything else, such as one number."""
+    if isinstance(given, Tensor | np.ndarray):
+        return (given.size(0) if isinstance(given, Tensor) else len(given)) if given.ndim else None
+    return len(given) if isinstance(given, list | tuple | range) else None
+
+
 def check_weight(key: str, weight: float) -> None:
     if not 0 <= weight < math.inf:
         raise DataProtoError(
@@ -151,9 +179,8 @@ def check_weight(key: str, weight: float) -> None:
 
 def _whole(tensor: Tensor) -> Tensor:
     """A distributed tensor as a plain one. A sharded or partial `DTensor` takes a collective."""
-    module = sys.modules.get("torch.distributed.tensor")  # Whoever has one has imported this.
-    if module is not None and isinstance(tensor, module.DTensor):
-        tensor = tensor.detach().full_tensor()
+    if is_dtensor(tensor):
+        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
     module = sys.modules.get("torch.distributed._functional_collectives")
     if module is not None and isinstance(tensor, module.AsyncCollectiveTensor):
         return tensor.wait()  # With NCCL it is the stream that waits, and not the host.

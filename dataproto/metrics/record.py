@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import time
@@ -11,14 +12,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from dataproto.errors import DataProtoError, MissingKeyError
+from dataproto.filler import running_check
 from dataproto.metrics import distribution, entries, kinds, labels
 from dataproto.metrics.device import OnDevice
 from dataproto.metrics.entries import MAX_LAYERS, Entry, Layer, Table, lock, rank_override, writer
-from dataproto.metrics.kinds import Reduction
-from dataproto.metrics.measure import cannot_sum, is_repeated, measure, operand
+from dataproto.metrics.kinds import Reduction, is_ambiguous
+from dataproto.metrics.measure import (
+    cannot_sum,
+    cannot_sum_dtensor,
+    has_no_last,
+    is_dtensor,
+    is_repeated,
+    measure,
+    operand,
+    rows_of,
+)
 from dataproto.metrics.series import Series
 from dataproto.metrics.stats import Stats
 
@@ -56,7 +68,7 @@ class Metrics(MutableMapping[str, list[float]]):
 
     # New entries go to `_recent`. A copy or a merge freezes them into a layer that both sides
     # share, so neither costs anything per entry; a read takes the set union of the layers.
-    __slots__ = ("__weakref__", "_declared", "_layers", "_lists", "_on_device", "_recent")
+    __slots__ = ("__weakref__", "_declared", "_layers", "_lists", "_on_device", "_real", "_recent")
 
     def __init__(self, values: MetricsLike | None = None) -> None:
         self._declared: dict[str, str | None] = {}  # every key, in first-seen order
@@ -64,8 +76,10 @@ class Metrics(MutableMapping[str, list[float]]):
         self._recent: Table = {}
         self._lists: dict[str, Series] | None = None  # handed out, and still up to date
         self._on_device = False
+        self._real: Tensor | None = None  # the row mask of the batch that has these metrics
         if values is not None:
             self._record_all(values, "")
+            self._frozen()  # so that the next `add` of each key checks it
 
     # Recording
 
@@ -87,11 +101,13 @@ class Metrics(MutableMapping[str, list[float]]):
         - `weight`: of each element, for the kinds `mean` and `std`.
         - `mask`: nonzero keeps an element, and a tuple of masks keeps what all of them keep.
           Masks and weights line up with the value's leading dimensions.
-        - `reduce`: the key's kind. If no entry names one, it is `max` or `min` if that is a word
-          of the key, and else `mean`.
+        - `reduce`: the key's kind. If no entry names one, it is `max` or `min` if that is the
+          key's last segment, and else `mean`. A key such as `hit_max_length` must name its kind.
         - `skip_nan`: drop the elements that are NaN.
         - `by`: a label for each row, or one for all, on the host. Each label's rows are also
           recorded under `key/by/LABEL`. A key may have 1,000 labels.
+
+        On a batch that has filler, a value with one item for each row leaves the filler out.
 
         >>> metrics = Metrics()
         >>> metrics.add("solved", [1, 0, 1], by=["math", "math", "code"])
@@ -119,6 +135,8 @@ class Metrics(MutableMapping[str, list[float]]):
                 run.append(entry)
                 if self._recent.get(key) is run:
                     return
+            if is_ambiguous(key):
+                self._require_kind(key, declared)
             self._append(key, declared, entry)
         elif type(value) is Series and weight is None and mask is None:
             self._add_series(key, value, declared, skip_nan, by)
@@ -146,7 +164,7 @@ class Metrics(MutableMapping[str, list[float]]):
 
         `prefix` goes before each of its keys, and changes no key's kind.
         """
-        other = as_metrics(other)
+        other = as_metrics(other, self._real)
         if not other._declared:
             return self
         with lock:
@@ -224,8 +242,7 @@ class Metrics(MutableMapping[str, list[float]]):
     def __setitem__(self, key: str, value: Any) -> None:
         if type(value) is Series and value is (self._lists or {}).get(key):
             return  # the end of `metrics[key] += values`
-        replacement = Metrics()
-        replacement._record(key, value)
+        replacement = Metrics._of_rows({key: value}, self._real)
         with lock:
             for replaced in {key, *replacement} & self._declared.keys():
                 self._drop_entries(replaced)
@@ -244,7 +261,7 @@ class Metrics(MutableMapping[str, list[float]]):
     def setdefault(self, key: str, default: Any = ()) -> list[float]:
         """The key's list, after recording `default` if the key is new."""
         if key not in self:
-            first = Metrics({key: () if default is None else default})
+            first = Metrics._of_rows({key: () if default is None else default}, self._real)
             with lock:
                 if key not in self:
                     self.merge(first)
@@ -261,7 +278,8 @@ class Metrics(MutableMapping[str, list[float]]):
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Replace the entries of the given keys, as a dict does. To add to them, use `merge`."""
-        replacement = Metrics({**dict(other), **more})  # If a value is refused, nothing changes.
+        # Made first, so that if a value is refused, nothing changes.
+        replacement = Metrics._of_rows({**dict(other), **more}, self._real)
         with lock:
             for key in replacement.keys() & self.keys():
                 del self[key]
@@ -307,6 +325,16 @@ class Metrics(MutableMapping[str, list[float]]):
         metrics._declared, metrics._on_device = dict(declared), on_device
         if table:
             metrics._layers = {Layer(table): None}
+        return metrics
+
+    @staticmethod
+    def _of_rows(values: MetricsLike | None, real: Tensor | None) -> Metrics:
+        """`Metrics(values)`, for a batch with this row mask."""
+        metrics = Metrics()
+        metrics._real = real
+        if values is not None:
+            metrics._record_all(values, "")
+            metrics._frozen()
         return metrics
 
     def _contents(self) -> tuple[dict[str, str | None], Table]:
@@ -361,14 +389,25 @@ class Metrics(MutableMapping[str, list[float]]):
         skip_nan: bool,
         by: Any,
     ) -> None:
+        if is_ambiguous(key):
+            self._require_kind(key, declared)
         named = declared or self._declared.get(key)
         if named is not None and kinds.BY in named:
             named = kinds.split(kinds.inherited(self._declared, key))[0]
+        if named == "last" and rows_of(value) is not None:
+            raise has_no_last(key)
+        if type(value) is not Tensor and named != kinds.DISTRIBUTION and is_dtensor(value):
+            if named == "sum":
+                raise cannot_sum_dtensor(key)
+            declared = named or kinds.WEIGHTED  # so that it cannot be made a sum later
         parsed = None if by is None else labels.parse(_checked(key), by)
         if not getattr(value, "ndim", 0) and is_repeated(key, value, mask, parsed):
             if named == "sum":
                 raise cannot_sum(key)
             declared = named or kinds.WEIGHTED  # so that it cannot be made a sum later
+        masks = mask if isinstance(mask, tuple) else (mask,)
+        if (real := self._real_rows(key, value, weight, *masks, by)) is not None:
+            mask = (*masks, real)
         counted = named == kinds.DISTRIBUTION
         measured, weight = measure(key, value, weight, mask, skip_nan, counted, parsed)
         if isinstance(measured[0], OnDevice):
@@ -385,9 +424,32 @@ class Metrics(MutableMapping[str, list[float]]):
                 self._recent.setdefault(name, []).append((id_, each, weight, rank))
             self._forget_lists(added)
 
+    def _real_rows(self, key: str, *given: Any) -> np.ndarray | None:
+        """The mask that leaves filler out of a value, if it has the rows of a batch with filler.
+
+        The first array among `given` tells how many rows it has.
+        """
+        check = running_check.get()
+        if self._real is None and (check is None or not check.has_any_filler):
+            return None
+        rows = next((found for found in map(rows_of, given) if found is not None), None)
+        if self._real is not None and rows == len(self._real):
+            return None if self._real.all() else self._real.numpy()
+        if check is not None and rows is not None:
+            check.note_recorded(key, rows)
+        return None
+
+    def _require_kind(self, key: str, declared: str | None) -> None:
+        """For an ambiguous key: this entry or an earlier one must name its kind."""
+        if {declared, self._declared.get(key)} <= {None, kinds.WEIGHTED}:
+            raise kinds.ambiguous(key)
+
     def _append(self, key: str, declared: str | None, entry: Entry) -> None:
         with lock:
-            self._declare(key, declared)
+            if declared is None and type(key) is str:  # as `_declare` does, without the call
+                self._declared.setdefault(key)
+            else:
+                self._declare(key, declared)
             self._recent.setdefault(key, []).append(entry)
             if self._lists:
                 self._lists.pop(key, None)
@@ -467,7 +529,7 @@ class Metrics(MutableMapping[str, list[float]]):
             self.merge(values, prefix)
         elif isinstance(values, Mapping):
             for key, value in values.items():
-                self._record(f"{prefix}{key}" if prefix else key, value)
+                self._record_rows(f"{prefix}{key}" if prefix else key, value)
         elif isinstance(values, list | tuple):
             for each in values:
                 self._record_all(each, prefix)
@@ -477,12 +539,19 @@ class Metrics(MutableMapping[str, list[float]]):
                 f"{type(values).__name__}. From a batch, pass batch.metrics."
             )
 
-    def _record(self, key: str, value: Any) -> None:
+    def _record_rows(self, key: str, value: Any) -> None:
+        """`_record`, without the filler if `value` has an item for each row."""
+        if is_dynamo_compiling():
+            torch.compiler.disable(Metrics._record_rows)(self, key, value)
+        elif type(value) is float or _is_made_of_entries(value):
+            self._record(key, value)
+        else:
+            self._record(key, value, self._real_rows(key, value))
+
+    def _record(self, key: str, value: Any, real: np.ndarray | None = None) -> None:
         """Record one entry for each number in `value`, however it is nested."""
-        if value is None or type(value) is float:
-            self.add(key, value)
-        elif is_dynamo_compiling():
-            torch.compiler.disable(Metrics._record)(self, key, value)
+        if type(value) is float:
+            self._record_entry(key, value, None)
         elif isinstance(value, Series):
             self.merge(value._snapshot._renamed({value._key: key}))
         elif isinstance(value, Mapping):
@@ -490,18 +559,34 @@ class Metrics(MutableMapping[str, list[float]]):
         elif isinstance(value, list | tuple):
             if not value:
                 self._declare(key, None)
-            for each in value:
+            for each in value if real is None else itertools.compress(value, real):
                 self._record(key, each)
         elif isinstance(value, np.ndarray) and value.ndim:
-            self._record(key, value.tolist())
-        elif isinstance(given := operand(key, "value", value), np.ndarray):
-            self._record(key, given)
-        else:
-            self.add(key, given)
+            self._record(key, value.tolist(), real)
+        elif value is not None:
+            given = operand(key, "value", value)
+            if type(value) is not int and is_dtensor(value):
+                self._declare(key, kinds.WEIGHTED)  # so that it cannot be made a sum
+            if isinstance(given, np.ndarray):
+                self._record(key, given, real)
+            else:
+                self._record_entry(key, given, real)
+
+    def _record_entry(self, key: str, value: float | Tensor, real: np.ndarray | None) -> None:
+        """As `add`, but an ambiguous key is accepted, since a plain dict cannot name a kind."""
+        measured = (
+            value if isinstance(value, float) else measure(key, value, None, real, False)[0][0]
+        )
+        self._on_device |= isinstance(measured, OnDevice)
+        if (run := self._recent.get(key)) is None:
+            self._declare(key, None)
+            run = self._recent[key] = []
+        run.append((next(writer.ids), measured, 1.0, rank_override.get(writer.rank)))
 
 
-def as_metrics(values: MetricsLike) -> Metrics:
-    return values if type(values) is Metrics or isinstance(values, Metrics) else Metrics(values)
+def as_metrics(values: MetricsLike, real: Tensor | None = None) -> Metrics:
+    is_metrics = type(values) is Metrics or isinstance(values, Metrics)
+    return values if is_metrics else Metrics._of_rows(values, real)  # type: ignore[return-value]
 
 
 def reduce_metrics(metrics: MetricsLike, skip_nan: bool = False) -> dict[str, float]:
@@ -523,6 +608,11 @@ def reduce_metrics(metrics: MetricsLike, skip_nan: bool = False) -> dict[str, fl
         elif (value := entries.reduce(key, found, kind, skip_nan)) is not None:
             result[key] = value
     return result
+
+
+def _is_made_of_entries(value: Any) -> bool:
+    """Whether it is another metric's list, or has one, and so is no list of rows."""
+    return isinstance(value, Series) or (type(value) is list and Series in map(type, value))
 
 
 def _checked(key: Any) -> str:

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, Protocol, SupportsIndex
+
+from torch import Tensor
 
 from dataproto.errors import DataProtoError
 from dataproto.metrics import entries, kinds
 from dataproto.metrics.entries import Entry, lock
 
-if TYPE_CHECKING:
-    from dataproto.metrics.record import Metrics
+
+class Holder(Protocol):
+    """What a `Series` uses of `Metrics`, which is built on this module."""
+
+    _declared: dict[str, str | None]
+    _lists: dict[str, Series] | None
+    _real: Tensor | None
+
+    def __init__(self, values: dict[str, Any] | None = None) -> None: ...
+    def __contains__(self, key: object) -> bool: ...
+    def copy(self) -> Holder: ...
+    def merge(self, other: Any) -> Holder: ...
+    def _compact(self) -> None: ...
+    def _declare(self, key: str, declared: str | None) -> None: ...
+    def _entries(self, key: str) -> list[Entry]: ...
+    def _read(self, key: str) -> tuple[list[Entry], str]: ...
+    def _record_rows(self, key: str, value: Any) -> None: ...
+    def _renamed(self, names: dict[str, str]) -> Mapping[str, Any]: ...
 
 
 class Series(list[float]):
     """One number an entry. Passed whole, it keeps its entries' kind, weights and identity."""
 
-    def __init__(self, key: str, snapshot: Metrics, owner: Metrics | None = None) -> None:
+    def __init__(self, key: str, snapshot: Holder, owner: Holder | None = None) -> None:
         found, kind = snapshot._read(key)
         super().__init__(_numbers(key, found, kind))
         self._key, self._snapshot, self._kind = key, snapshot, kind
@@ -34,13 +52,16 @@ class Series(list[float]):
         if not isinstance(values, Iterable):
             raise DataProtoError(f"Metric {key!r} is a list. To add one number, use add().")
         added = type(self._snapshot)()
+        owner = None if self._owner is None else self._owner()
+        added._real = None if owner is None else owner._real
         added._declare(key, self._snapshot._declared[key])
-        added._record(key, values if isinstance(values, list) else list(values))
+        added._record_rows(key, values if isinstance(values, list) else list(values))
         found, kind = added._read(key)
         with lock:
             fresh = [entry for entry in found if entry[0] not in self._ids]
             numbers = _numbers(key, fresh, kind)
-            self._pass_to_owner(added)
+            if owner is not None:
+                self._pass_to(owner, added)
             self._snapshot.merge(added)._compact()
             self._ids.update(entry[0] for entry in fresh)
             if kind == self._kind:
@@ -67,10 +88,9 @@ class Series(list[float]):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return Series, (self._key, self._snapshot.copy())
 
-    def _pass_to_owner(self, added: Metrics) -> None:
+    def _pass_to(self, owner: Holder, added: Holder) -> None:
         """Unless the key has been popped or replaced since, as for a list that a dict held."""
-        owner, key = None if self._owner is None else self._owner(), self._key
-        if owner is None or key not in owner:
+        if (key := self._key) not in owner:
             return
         is_current = (owner._lists or {}).get(key) is self
         if is_current or self._ids <= {entry[0] for entry in owner._entries(key)}:

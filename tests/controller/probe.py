@@ -49,7 +49,7 @@ class Probe(Worker):
     def on_zero(self, function, *args):
         return function(self, *args)
 
-    @register()
+    @register(Dispatch.ALL_TO_ALL)
     def all_to_all(self, value):
         return value
 

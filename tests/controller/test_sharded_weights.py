@@ -10,6 +10,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from controller import Dispatch, ResultError, Worker, WorkerError, WorkerGroup, register
+from dataproto import MetricAccumulator, Metrics, reduce_metrics
 
 pytestmark = pytest.mark.ray
 
@@ -211,13 +212,36 @@ def test_a_partial_cannot_be_loaded_into(group):
         group.run(load, group.weights.submit(lambda worker: {"w": torch.ones(2)}))
 
 
-def test_a_shard_in_any_other_result_arrives_as_it_is_with_one_warning(group, caplog):
+def test_a_shard_in_any_other_result_is_refused(group):
     def state(worker, dim):
         return {"w": spread(torch.arange(8), worker.meshes[0], dim)}
 
-    group.run(state, None)
-    assert "Dispatch.WEIGHTS" not in caplog.text
-    for _ in range(2):
-        assert group.run(state, 0)[1]["w"].to_local().tolist() == [2, 3]
-    [warning] = [each.message for each in caplog.records if each.name == "controller"]
-    assert warning.startswith("run returned a sharded DTensor") and "Dispatch.WEIGHTS" in warning
+    assert group.run(state, None)[1]["w"].to_local().tolist() == list(range(8))
+    with pytest.raises(ResultError, match="run returned a sharded tensor.*Dispatch.WEIGHTS"):
+        group.run(state, 0)
+
+
+def test_a_dtensor_cannot_be_summed_on_every_rank(group):
+    def record(worker, reduce, counters):
+        metrics = Metrics()
+        metrics.add("n", spread(torch.ones(8), worker.meshes[0], 0), reduce=reduce)
+        MetricAccumulator(counters).add(metrics)
+        return reduce_metrics(metrics)
+
+    assert group.run(record, None, []) == [{"n": 1}] * RANKS
+    for arguments in [("sum", []), (None, ["n"])]:
+        with pytest.raises(WorkerError, match="'n'.*DTensor"):
+            group.run(record, *arguments)
+
+
+def test_a_module_that_fsdp2_has_unsharded_runs_with_the_new_weights(group):
+    def load(worker, weights):
+        model = parallel_model(worker, "fsdp", 8, seed=1)
+        with torch.no_grad():
+            model(torch.ones(1, 5))  # The root keeps its whole parameters after this.
+            weights.load_into(model)
+            return model(torch.ones(1, 5))
+
+    plain = parallel_model(None, "", 8, seed=0)
+    for found in group.run(load, group.weights(lambda worker: plain.state_dict())):
+        torch.testing.assert_close(found, plain(torch.ones(1, 5)))

@@ -1,6 +1,8 @@
+import copy
 import gc
 import json
 import math
+import pickle
 import tracemalloc
 
 import pytest
@@ -34,6 +36,51 @@ def test_an_echoed_entry_counts_once_across_flushes():
     assert interval.flush()["tokens"] == 100
     interval.add(rollout)
     assert interval.flush() == {"tokens": 0, "tokens/total": 100, "tokens/per_second": 0}
+
+
+def test_an_entry_counts_once_however_many_adds_lie_between():
+    batches = [pickle.dumps(Metrics({"n": [1] * 30, "m": 1})) for _ in range(101)]
+    interval, resumed = MetricAccumulator(counters=["n", "m"]), MetricAccumulator()
+    for batch in batches * 2:
+        interval.add(pickle.loads(batch))
+    resumed.load_state_dict(json.loads(json.dumps(interval.state_dict())))
+    for each in (copy.copy(interval), interval, resumed):
+        for batch in reversed(batches):
+            each.add(pickle.loads(batch))
+        reduced = each.flush()
+        assert (reduced["n/total"], reduced["m/total"]) == (3030, 101)
+
+
+def test_a_renamed_entry_counts_once_under_each_key():
+    interval, steps = MetricAccumulator(["n", "val/n"]), [Metrics({"n": 1}) for _ in range(3)]
+    for prefix in ("", "val/") * 2:
+        for step in steps:
+            interval.add(Metrics().merge(step, prefix))
+        steps.reverse()
+    assert [interval.flush()[key] for key in ("n", "val/n/total")] == [3, 3]
+
+
+def test_a_state_of_version_3_loads():
+    state = {
+        "version": 3,
+        "interval": {"loss": ["weighted", [6.0, 3.0, 0.0, 2.0, 2.0, 2.0, 0.0, 0.0, 0.0]]},
+        "seconds": 1.0,
+        "totals": {},
+        "own_totals": {},
+        "counted": {
+            "keys": ["loss"],
+            "pages": [[0, 0, "eJztyDENAAAIA7Dh3zQChgGS9mzS5jgAAADgrwUf7AAC"]],
+        },
+    }
+    interval = MetricAccumulator()
+    interval.load_state_dict(state)
+    interval.add(Metrics._of({"loss": None}, {"loss": [(5, 100.0, 1.0, 0), (6, 6.0, 1.0, 0)]}))
+    assert interval.flush() == {"loss": 3}
+
+
+def test_a_tracker_must_be_told_which_way_is_better():
+    with pytest.raises(TypeError, match="mode"):
+        BestTracker("val/reward")
 
 
 def test_totals_are_exact_and_survive_a_state_dict():
@@ -73,7 +120,7 @@ def test_a_refused_add_changes_nothing():
     assert interval.flush() == {"x": 1}
 
 
-def test_memory_does_not_grow_with_the_steps():
+def test_memory_hardly_grows_with_the_steps():
     interval, sizes = MetricAccumulator(counters=["tokens"]), []
     tracemalloc.start()
     for step in range(1, 6_001):
@@ -121,7 +168,7 @@ def test_three_processes_with_different_keys_get_the_drivers_result(tmp_path, mo
 
 
 def test_the_best_step_follows_the_global_loss_not_rank_zeros():
-    tracker, best = BestTracker("loss", patience=1), []
+    tracker, best = BestTracker("loss", "min", patience=1), []
     for step, (first, second) in enumerate([(4, 4), (3, 2), (2, 3), (1, 4), (0, 5)]):
         ranks = [recorded("loss", first, weight=1), recorded("loss", second, weight=3)]
         if tracker.update(reduce_metrics(ranks)):
@@ -158,7 +205,7 @@ def test_a_total_under_a_mask_is_refused_as_a_counter():
     assert interval.flush()["tokens"] == 120
 
 
-def test_a_state_of_version_1_loads_and_is_still_written():
+def test_a_state_of_version_1_loads():
     state = {
         "version": 1,
         "interval": {"loss": ["weighted", [6.0, 3.0, 0.0, 2.0, 2.0, 2.0, 0.0, 0.0, 0.0]]},
@@ -169,7 +216,7 @@ def test_a_state_of_version_1_loads_and_is_still_written():
     }
     interval = MetricAccumulator()
     interval.load_state_dict(state)
-    assert interval.state_dict() | {"seconds": 1.0} == state
+    interval.add(Metrics._of({"loss": None}, {"loss": [(5, 100.0, 1.0, 0)]}))  # It was counted.
     interval.add({"loss": 6, "tokens": 1})
     reduced = interval.flush()
     assert (reduced["loss"], reduced["tokens/total"]) == (3, 8)

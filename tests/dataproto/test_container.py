@@ -459,3 +459,33 @@ def test_large_columns_are_compared_by_value():
         return tensors(x=[0.0] * 99_999 + [last])
 
     assert zeros(0.0) == zeros(-0.0) != zeros(1.0)
+
+
+@pytest.mark.parametrize(
+    "copied", [dict, copy.copy, copy.deepcopy, lambda meta: {"metrics": meta["metrics"]}]
+)
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_copy_of_meta_info_has_the_same_measurements(copied, whole):
+    data = tensors(x=[1])
+    if whole:
+        data.meta_info = {"metrics": {"tokens": 100}}
+    else:
+        data.meta_info["metrics"] = {"tokens": 100}
+    other = DataProto(meta_info=copied(data.meta_info))
+    assert data.union(other).meta_info["metrics"] == {"tokens": [100]}
+
+
+def test_later_writes_to_an_assigned_dict_of_metrics_are_seen():
+    data, metrics = tensors(x=[1, 2]), {"loss": [1], "lr": 1, "gone": 1}
+    data.meta_info["metrics"] = metrics
+    parts = data.chunk(2)
+    metrics["loss"].append(2)
+    metrics.update(lr=5, actor={"kl": 3})
+    del metrics["gone"]
+    assert data.meta_info["metrics"] == {"loss": [1, 2], "lr": [5], "actor/kl": [3]}
+    assert DataProto.concat([*parts, data]).meta_info["metrics"]["loss"] == [1, 2]
+
+
+def test_a_uint8_tensor_is_not_taken_for_positions():
+    with pytest.raises(DataProtoError, match=r"uint8.*\.bool\(\)"):
+        tensors(x=[5, 6, 7])[torch.tensor([0, 1, 1], dtype=torch.uint8)]

@@ -77,13 +77,12 @@ def by_numpy(kind, values, weights):
         "std": spread,
         "min": values.min(),
         "max": values.max(),
-        "last": values[-1],
     }[kind]
 
 
 @given(
     seed=st.integers(0, 10**6),
-    kind=st.sampled_from(["mean", "sum", "min", "max", "last", "std"]),
+    kind=st.sampled_from(["mean", "sum", "min", "max", "std"]),
     cuts=st.lists(st.integers(0, 12), max_size=4),
     offset=st.sampled_from([0, 1e4]),
     nans=st.sampled_from(["none", "kept", "skipped on add", "skipped on reduce"]),

@@ -113,7 +113,9 @@ def test_wandb_reads_the_values_back(wandb, tmp_path):
 
 def test_a_wandb_run_that_the_user_opened_stays_open(wandb, tmp_path):
     run = wandb.init(project="theirs")
-    with pytest.warns(UserWarning, match="project"), WandbLogger(project="ours") as logger:
+    with pytest.raises(DataProtoError, match="open already.*project.*create_new"):
+        WandbLogger(project="ours")
+    with WandbLogger() as logger:
         logger.log({"loss": 0.5}, step=1)
     assert wandb.run is run
     run.log({"loss": 0.25})

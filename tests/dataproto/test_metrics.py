@@ -10,13 +10,20 @@ import numpy as np
 import pytest
 import torch
 
-from dataproto import DataProto, DataProtoError, MetricAccumulator, Metrics, reduce_metrics
-from dataproto.metrics.entries import recording_as
+from dataproto import (
+    DataProto,
+    DataProtoError,
+    MetricAccumulator,
+    Metrics,
+    pad_dataproto_to_divisor,
+    reduce_metrics,
+)
+from dataproto.transit import recording_as
 from tests.batches import jagged
 from tests.dataproto import fake_device
 from tests.devices import on_cpu_and_gpu
 
-KINDS = ["mean", "sum", "min", "max", "last", "std"]
+KINDS = ["mean", "sum", "min", "max", "std"]  # of arrays
 
 
 def recorded(key, value, **options):
@@ -293,3 +300,72 @@ def test_a_rank_is_set_for_one_thread_only():
         other_thread.submit(metrics.add, "x", 2.0).result()
     metrics.add("x", 4.0)
     assert metrics.by_rank("x") == {-1: 3.0, 3: 1.0}
+
+
+@pytest.mark.parametrize(
+    "place", [torch.tensor, lambda value: fake_device.on_device(torch.tensor(value))]
+)
+def test_last_is_the_last_number_that_counts_and_takes_no_array(place):
+    metrics, interval = Metrics(), MetricAccumulator()
+    with fake_device.Device():
+        for value, kept in [(1.0, True), (math.nan, True), (3.0, True), (9.0, False)]:
+            metrics.add("lr", place(value), mask=place(kept), reduce="last")
+            interval.add(metrics)
+        for options in ({"reduce": "last"}, {}):
+            with pytest.raises(DataProtoError, match="'lr'.*array.*split"):
+                metrics.add("lr", place([1.0, 2.0]), **options)
+    assert reduce_metrics(metrics) == interval.flush() == {"lr": 3}
+
+
+@pytest.mark.parametrize("key", ["hit_max_length", "tokens_per_min", "val/grad.Max"])
+@pytest.mark.parametrize("value", [1, [0, 0, 0, 1]])
+def test_a_kind_is_not_guessed_from_a_word_of_a_key(key, value):
+    for metrics in (Metrics(), Metrics({key: 0.0})):
+        for options in ({}, {"weight": 2}):
+            with pytest.raises(DataProtoError, match='reduce="mean"'):
+                metrics.add(key, value, **options)
+    named = recorded(key, [0, 0, 1], reduce="mean")
+    named.add(key, 0)
+    assert reduce_metrics(named) == {key: 0.25}
+
+
+def test_only_the_last_segment_of_a_key_can_name_an_extreme():
+    expected = {"val/max-flow/accuracy": 0.25, "min/x": 0.25, "length/max": 1, "Min": 0}
+    assert reduce_metrics([recorded(key, [0, 0, 0, 1]) for key in expected]) == expected
+    expected["hit_max_length"] = 1  # as in verl, since a dict cannot name a kind
+    assert reduce_metrics(dict.fromkeys(expected, (0, 0, 0, 1))) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "expected"),
+    [
+        ([1, None, 5, 1], {}, 3),
+        (torch.tensor([[1.0, 1], [2, 2], [6, 6], [1, 1]]), {}, 3),
+        (fake_device.on_device(torch.tensor([1.0, 2, 6, 1])), {}, 3),
+        (jagged([[1], [], [3, 5], [1]]), {}, 3),
+        (1, {"mask": torch.ones(4, 2), "reduce": "sum"}, 6),
+        (1, {"by": list("aaba"), "reduce": "sum"}, 3),
+        ([1, 2, 6], {}, 3),
+        (3, {}, 3),
+    ],
+)
+def test_a_value_for_each_row_leaves_the_batchs_filler_out(value, options, expected):
+    padded, _ = pad_dataproto_to_divisor(DataProto({"id": torch.arange(3)}), 4)
+    padded.pop_metrics()
+    with fake_device.Device():
+        padded.metrics.add("x", value, **options)
+    assert reduce_metrics(padded.metrics)["x"] == expected
+
+
+def test_the_filler_is_left_out_wherever_it_has_moved_and_however_values_are_given():
+    data = DataProto({"id": torch.arange(3)})
+    held = data.metrics
+    data.padding(1)
+    data.reorder([3, 0, 1, 2])
+    held.add("added", [9, 1, 2, 3], reduce="sum")
+    held["set"] = [9, 1, 2, 3]
+    held.update(updated=np.array([9, 1, 2, 3]))
+    data.meta_info["metrics"] = {"verl": [9, 1, 2, 3]}
+    assert held == {"added": [6], "set": [1, 2, 3], "updated": [1, 2, 3]}
+    assert data.meta_info["metrics"] == {"verl": [1, 2, 3]}
+    assert held.copy().merge({"x": [9, 1, 2, 3]})["x"] == [9, 1, 2, 3]  # A copy has no rows.

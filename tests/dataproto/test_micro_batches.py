@@ -17,7 +17,7 @@ from dataproto import (
     reduce_metrics,
 )
 from dataproto.packing import ShardCosts
-from dataproto.shard import ShardInfo, attach
+from dataproto.shard import ShardInfo
 from tests.dataproto.modes import in_a_mode, modes
 
 
@@ -34,7 +34,7 @@ def shards_of(*costs):
         ShardCosts([np.array(each, np.int64) for each in costs]),
     )
     for number, shard in enumerate(shards):
-        attach(shard, ShardInfo(totals, "n", arrays, number))
+        shard._shard = ShardInfo(totals, "n", arrays, number)
     return shards
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from dataproto import DataProto, DataProtoError
-from dataproto.shard import row_sums
+from dataproto.transit import sum_rows
 from tests.batches import jagged
 
 
@@ -27,11 +27,11 @@ from tests.batches import jagged
     ],
 )
 def test_row_sums_are_exact(column, sums):
-    found = row_sums(DataProto.from_single_dict({"x": column}), "x")
+    found = sum_rows(DataProto.from_single_dict({"x": column}), "x")
     assert (found.tolist(), found.dtype) == (sums, np.array(sums).dtype)
 
 
 @pytest.mark.parametrize("column", [["a"], [None], np.array(["1"]), torch.tensor([torch.nan])])
 def test_row_sums_need_finite_numbers(column):
     with pytest.raises(DataProtoError, match="'x'.*finite numbers"):
-        row_sums(DataProto.from_single_dict({"x": column}), "x")
+        sum_rows(DataProto.from_single_dict({"x": column}), "x")

@@ -76,11 +76,10 @@ def test_a_version_2_file_opens_whole(tmp_path):
         assert (reduced["length/p90"], reduced["solved/by/max"]) == (90, 0.5)
 
 
-@pytest.mark.parametrize(("build", "version"), [(version_1_batch, "1"), (version_2_batch, "2")])
-def test_a_batch_is_saved_in_the_oldest_version_that_holds_it(build, version, tmp_path):
-    build().save_to_disk(tmp_path / "batch")
+def test_a_batch_is_saved_in_the_newest_version(tmp_path):
+    version_1_batch().save_to_disk(tmp_path / "batch")
     with safetensors.safe_open(tmp_path / "batch", "pt") as file:
-        assert file.metadata()["version"] == version
+        assert file.metadata()["version"] == "2"
 
 
 def test_metrics_keep_their_identity(tmp_path):

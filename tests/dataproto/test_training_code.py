@@ -101,10 +101,9 @@ def test_blocks_add_up_to_the_whole(monkeypatch, place):
     with Device():
         options = {"mask": place(values != 99) & place(~(values < 20)), "skip_nan": True}
         metrics = recorded("x", place(values), reduce="distribution", **options)
-        metrics.add("last", place(values), reduce="last", **options)
     kept = np.delete(np.arange(20, 99), 30)
     expected = {f"x/{kind}": by_numpy(kind, kept, None) for kind in ("mean", "std", "min", "max")}
-    expected |= {"x/p50": 59, "x/p90": 91, "x/p99": 98, "last": 98}
+    expected |= {"x/p50": 59, "x/p90": 91, "x/p99": 98}
     assert reduce_metrics(metrics) == pytest.approx(expected)
 
 

@@ -58,9 +58,9 @@ def test_a_batch_is_sampled_with_the_weights_of_as_many_steps_ago(tmp_path, monk
 
     def find_the_sampler(trainer, batch):
         [actor], data = trainer.groups["actor"].workers, batch.get()
-        weights.append({name: each.clone() for name, each in actor.weights().items()})
+        weights.append({name: each.clone() for name, each in actor.share_weights().items()})
         for age, candidate in enumerate(reversed(weights)):
-            (judge := Generator(actor.spec)).load_weights(candidate)
+            (judge := Generator(actor.spec)).model.load_state_dict(candidate)
             if torch.allclose(
                 judge.generate(data).batch["old_log_probs"], data.batch["old_log_probs"], atol=1e-5
             ):

@@ -101,3 +101,31 @@ def test_too_many_sources_get_a_notice_and_still_train(tmp_path, capsys):
     assert run(tmp_path, "def f(p, r, row): return 1", rows, batch_size=4) == 0
     assert "over 1000 data sources" in capsys.readouterr().err
     assert not [key for key in log_of(tmp_path / "run")[0] if "/by/" in key]
+
+
+DRAWS = """
+import random
+def f(prompt, response, row):
+    with open(row["log"], "a") as file:
+        print(random.random(), file=file)
+    raise OSError("no sandbox")
+"""
+
+
+@pytest.mark.xfail(strict=True, reason="the host does not yet give Inbox a piece's failed tries")
+def test_a_retry_draws_anew_and_the_run_still_repeats(tmp_path):
+    drawn = []
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        folder.mkdir()
+        rows = [{"prompt": "a", "log": str(folder / "log")}]
+        assert run(folder, DRAWS, rows, reward_retries=2, reward_fallback=0) == 0
+        drawn.append((folder / "log").read_text().split())
+    assert len(set(drawn[0])) == 3 and drawn[0] == drawn[1]
+
+
+def test_a_column_of_a_list_of_rows_is_not_said_to_be_hidden(tmp_path, capsys):
+    rows = {"name": "sums", "examples": [{"input": "1+1", "target": "2"}]}
+    reward = "def f(prompt, response, row): return row['target'] == '2'"
+    assert run(tmp_path, reward, rows, "--prompt-key", "examples.input") == 0
+    assert "not shown" not in capsys.readouterr().err
+    assert log_of(tmp_path / "run")[0]["reward/mean"] == 1

@@ -8,7 +8,7 @@ import torch
 
 import workers
 from controller import Dispatch, WorkerError, WorkerGroup, register
-from dataproto import DataProto, DataProtoError, reduce_metrics
+from dataproto import DataProto, DataProtoError, pad_dataproto_to_divisor, reduce_metrics
 from workers import Actor, Critic, ModelSpec, Reward, UpdateSettings, process_group
 from workers.learner import Learner
 
@@ -269,3 +269,15 @@ def test_a_reward_may_be_awaited_or_run_a_loop_of_its_own(backend):
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed
+
+
+def test_filler_changes_no_roles_numbers():
+    def numbers(data):
+        actor, reward = Actor(*ARGS), Reward(lambda p, r, row: {"score": len(r), "x": len(r)})
+        outs = actor.generate(data), actor.update(data), reward.score(data)
+        reduced = reduce_metrics([out.metrics for out in outs])
+        return {key: value for key, value in reduced.items() if not key.startswith("time/")}
+
+    texts = {"prompt": ["p"] * 3, "response": ["a", "bb", "cccc"], "row": [{}] * 3, "seed": [0] * 3}
+    data = rollout(3).union(DataProto(None, texts))
+    assert numbers(pad_dataproto_to_divisor(data, 5)[0]) == pytest.approx(numbers(data), rel=1e-4)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from controller import Worker, WorkerGroup, register
 from dataproto import DataProtoError
 
 
@@ -12,3 +13,16 @@ def test_the_list_modes(two):
     assert two.by_rank(value=("a", "b")).get() == [(0, "a"), (1, "b")]
     with pytest.raises(DataProtoError, match="list of 2"):
         two.by_rank([1, 2, 3])
+
+
+def test_a_method_with_no_mode_never_deals_a_list_out():
+    class Engine(Worker):
+        @register()
+        def set_stop_words(self, words=()):
+            return words
+
+    with WorkerGroup(Engine, 2, backend="local") as group:
+        with pytest.raises(DataProtoError, match="ONE_TO_ALL.*ALL_TO_ALL"):
+            group.set_stop_words(["a", "b"])
+        assert group.set_stop_words(["a", "b", "c"]) == [["a", "b", "c"]] * 2
+        assert group.set_stop_words() == [(), ()]

@@ -189,9 +189,29 @@ class OtherBatch:
         raise NotImplementedError
 
 
-def test_a_batch_of_another_library_is_not_split_silently(two):
-    with pytest.warns(UserWarning, match="OtherBatch .* Nothing was split"):
-        two.rows(lambda worker, data: None, OtherBatch())
+@pytest.mark.parametrize("rows", [OtherBatch(), {"x": torch.ones(4)}, torch.ones(4), ["a", "b"]])
+def test_rows_that_are_no_batch_are_not_sent_whole(two, rows):
+    with pytest.raises(DataProtoError, match=f"{type(rows).__name__} is no DataProto.*ONE_TO_ALL"):
+        two.rows(lambda worker, data: None, rows)
+
+
+def test_dimension_names_are_kept(two):
+    def names(worker, td):
+        worker.names = td.names, td["inner"].names, DataProto.from_tensordict(td)[:1].batch.names
+        return td
+
+    inner = TensorDict({"y": torch.ones(3, 2)}, [3, 2], names=["row", "turn"])
+    given = TensorDict({"x": torch.ones(3), "inner": inner}, [3], names=["row"])
+    out = two.rows_padded(names, given)
+    assert two.on_zero(lambda worker: worker.names) == (["row"], ["row", "turn"], ["row"])
+    assert (out.names, out["inner"].names) == (["row"], ["row", "turn"])
+    assert two.custom(echo, DataProto(given)).batch["inner"].names == ["row", "turn"]
+
+
+def test_a_futures_repeats_have_their_own_lists(two):
+    repeated = two.rows.submit(echo, DataProto(None, {"chat": [[], []]})).repeat(2).get()
+    repeated.non_tensor_batch["chat"][0].append("answer")
+    assert repeated.non_tensor_batch["chat"].tolist() == [["answer"], [], [], []]
 
 
 @pytest.mark.parametrize("as_tensors", [False, True])
@@ -228,7 +248,7 @@ def test_a_group_stays_together_and_totals_are_the_whole_calls(four, two, uids, 
 
 def test_a_total_leaves_out_the_callers_filler_and_reaches_no_result(two):
     def total(worker, data):
-        data.metrics.add("total", data[:1].total("x"))
+        data.metrics.add("total", data[data.row_mask].total("x"))
         return data
 
     padded, _ = pad_dataproto_to_divisor(tensors(x=[10, 0, 2], y=[1, 1, 1]), 2)
