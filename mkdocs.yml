@@ -25,6 +25,7 @@ nav:
       - training.md
       - from-verl.md
       - performance.md
+      - changelog.md
   - API reference:
       - api/dataproto.md
       - api/controller.md

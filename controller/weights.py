@@ -219,8 +219,8 @@ class Weights(Mapping[str, Tensor], ByReference):
                 )
 
     def _stored_at(self, name: str) -> list[tuple[Any, ...]]:
-        member, shards = self._member_of[name], self._family_of[name].shards
-        return [(each.chunk, each.stack, each.positions[member]) for each in shards]
+        member, boxes = self._member_of[name], self._family_of[name].boxes
+        return [(each.chunk, each.stack, each.positions[member]) for each in boxes]
 
     def _read(self, boxes: Sequence[tuple[str, Box]]) -> list[Tensor]:
         wanted: dict[tuple[Family, Box], Wanted] = {}

@@ -63,7 +63,7 @@ class Generator(Worker):
 
     @register(Dispatch.ONE_TO_ALL, replay=True)
     def load(self, weights):
-        weights.load_into(self.model.state_dict())
+        weights.load_into(self.model)
 
     @register(Dispatch.ONE_TO_ALL)
     @torch.no_grad()

@@ -34,16 +34,14 @@ class ByRank(Mode):
     deals_lists = True
 
     def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
-        for place, value in arguments.items():
+        for key, value in arguments.items():
             if not _is_by_rank(value, planner.size, (list, tuple)):
                 raise DataProtoError(
-                    f"Argument {place!r} of {spec.method} must be a list of {planner.size}, one "
+                    f"Argument {key!r} of {spec.method} must be a list of {planner.size}, one "
                     "a rank. To send all ranks the same, use Dispatch.ONE_TO_ALL."
                 )
-        lists = {place: _items(value) for place, value in arguments.items()}
-        tasks = [
-            {place: items[rank] for place, items in lists.items()} for rank in range(planner.size)
-        ]
+        lists = {key: _items(value) for key, value in arguments.items()}
+        tasks = [{key: items[rank] for key, items in lists.items()} for rank in range(planner.size)]
         return Split(tasks, each_rank(planner.size))
 
 

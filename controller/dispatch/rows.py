@@ -44,7 +44,8 @@ class Sharded(Mode):
         groups = None if options.together is None else planner.row_groups(options.together)
         pad = is_padded(batches, spec)
         sharding = into_shards(length, len(replicas), pad, costs, groups)
-        # A rank with no rows is called all the same, as the method may hold a collective.
+        # A rank with no rows is still called, as the method may hold a collective. Its result is
+        # not collected.
         counted = [
             replica if shard.real or not length else Replica(replica.ranks, None)
             for replica, shard in zip(replicas, sharding.shards)
@@ -99,7 +100,7 @@ class RowsToList(Sharded):
 
 
 def batches_to_split(arguments: Arguments, spec: CallSpec) -> list[StoredBatch]:
-    """The batches. A `TensorDict` that is meant as one, but cannot be split, raises."""
+    """The batches among the arguments. It raises for a `TensorDict` that cannot be split by row."""
     batches = [value for value in arguments.values() if isinstance(value, StoredBatch)]
     for value in arguments.values():
         is_stored = isinstance(value, StoredValue)
@@ -160,7 +161,7 @@ def filler_group(
 def shard_arguments(arguments: Arguments, sharding: Sharding) -> list[Arguments]:
     batches = {p: v for p, v in arguments.items() if isinstance(v, StoredBatch) and v.has_columns}
     return [
-        arguments | {place: batch.take(rows, real) for place, batch in batches.items()}
+        arguments | {key: batch.take(rows, real) for key, batch in batches.items()}
         for rows, real in sharding.shards
     ]
 
@@ -168,6 +169,7 @@ def shard_arguments(arguments: Arguments, sharding: Sharding) -> list[Arguments]
 def without_filler(
     split: Split, task: int, returned: Returned, spec: CallSpec
 ) -> StoredBatch | StoredValue:
+    """A task's result. If it must have its shard's rows, that is checked and the filler dropped."""
     result, sharding = returned.result, split.sharding
     assert sharding is not None
     if not (sharding.keeps_rows and isinstance(result, StoredBatch) and result.has_columns):
@@ -191,7 +193,10 @@ def joined(
     spec: CallSpec,
     unit: str = "rank",
 ) -> Result:
-    """The results as one batch in input order, or None. Errors call tasks by `numbers`."""
+    """The results as one batch in input order, or None if every task returned None.
+
+    An error names a task by its `unit`, such as "rank", and its number in `numbers`.
+    """
     sharding, method = split.sharding, spec.method
     assert sharding is not None
     if all(_header(each.result).type_name == "NoneType" for each in returned.values()):
@@ -225,7 +230,7 @@ def _check_rows(given: int, returned: int, rank: int | None, spec: CallSpec) -> 
         raise ResultError(
             f"{spec.method} got {given} rows {_where(rank)} and returned {returned}. With "
             "pad, balance, together or a batch's auto_padding it must return its shard's rows in "
-            "the order received, or only metrics. To filter rows, drop those.",
+            "the order received, or only metrics. To filter rows, drop those options.",
             _ranks(rank),
             spec.method,
         )

@@ -14,8 +14,10 @@ from dataproto.transit import Rows, count, even_slices, positions
 
 
 class Shard(NamedTuple):
+    """The rows of the input that one task gets."""
+
     rows: Rows
-    real: int  # The rows after these are filler.
+    real: int  # how many of them are real; the rest, at the end, are filler
 
     @property
     def has_filler(self) -> bool:
@@ -38,7 +40,7 @@ def into_shards(
     costs: np.ndarray | None = None,
     groups: Sequence[np.ndarray] | None = None,
 ) -> Sharding:
-    """One shard a replica: balanced by the rows' `costs`, and cutting none of `groups`."""
+    """A shard for each replica, balanced by the rows' `costs`. Each of `groups` stays in one."""
     parts: Sequence[Rows]
     if groups is not None:
         parts = balanced_groups(groups, costs, shards, pad)
@@ -51,7 +53,7 @@ def into_shards(
 
 
 def into_pieces(length: int, rows: int, groups: Sequence[np.ndarray] | None = None) -> Sharding:
-    """Pieces of `rows` rows; with `groups`, of as many whole ones as fit, and at least one."""
+    """Pieces of `rows` rows. With `groups`, a piece has as many as fit, and at least one."""
     if not groups:
         starts = range(0, max(length, 1), rows)
         slices = [slice(start, min(start + rows, length), 1) for start in starts]
@@ -68,18 +70,19 @@ def into_pieces(length: int, rows: int, groups: Sequence[np.ndarray] | None = No
     return Sharding([Shard(part, len(part)) for part in parts], True, _order(parts))
 
 
-def declared_replicas(name: str, places: Sequence[tuple[int, bool] | None]) -> list[Replica]:
+def declared_replicas(name: str, declared: Sequence[tuple[int, bool] | None]) -> list[Replica]:
     """The replicas that the ranks' `(dp_rank, is_collect)` make, by shard."""
     ranks, collectors = defaultdict(list), defaultdict(list)
-    for rank, place in enumerate(places):
-        if place is None:
+    for rank, declaration in enumerate(declared):
+        if declaration is None:
             raise DataProtoError(
                 f"Mesh {name!r} is not declared on rank {rank}. Every worker must call "
                 f"self.register_mesh({name!r}, dp_rank=..., is_collect=...)."
             )
-        ranks[place[0]].append(rank)
-        if place[1]:
-            collectors[place[0]].append(rank)
+        dp_rank, is_collect = declaration
+        ranks[dp_rank].append(rank)
+        if is_collect:
+            collectors[dp_rank].append(rank)
     for shard in range(max(ranks) + 1):
         if len(collectors[shard]) != 1:
             found = name_ranks(collectors[shard]) or "no rank"

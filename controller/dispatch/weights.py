@@ -43,7 +43,7 @@ class JoinWeights(Mode):
         families = families_of(manifests, method)
         names = dict.fromkeys(itertools.chain(*(each.names for each in manifests.values())))
         # A chunk that only repeats another rank's is left out, and so is freed with the call.
-        used = {shard.chunk for family in families for shard in family.shards}
+        used = {box.chunk for family in families for box in family.boxes}
         chunks = {
             (rank, number): Chunk(handle, part.stored.node, size)
             for rank, part in parts.items()

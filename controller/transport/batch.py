@@ -20,7 +20,7 @@ from dataproto.transit import Key, Rows, Schema
 
 @dataclass(eq=False, slots=True)
 class StoredBatch:
-    """Each operation returns a new one, and equals the `DataProto` method of its name."""
+    """Each operation returns a new one, and does what the `DataProto` method of its name does."""
 
     schema: Schema
     length: int
@@ -33,7 +33,8 @@ class StoredBatch:
         """A user's batch, or its `wanted` columns. It shares their memory until `snapshot`."""
         schema, length, columns, fields, row_mask = transit.take_apart(batch, wanted)
         groups = [columns]
-        if sum(map(transit.size_of, columns.values())) > MAPPED_BYTES:  # Objects cannot be mapped.
+        # Workers map a large block in place of copying it, which works only if it has no objects.
+        if sum(map(transit.size_of, columns.values())) > MAPPED_BYTES:
             flat = {c: each for c, each in columns.items() if transit.is_flat(each)}
             groups = [flat, {c: each for c, each in columns.items() if c not in flat}]
         held = [Block.holding(length, group) for group in groups if group]
@@ -53,7 +54,7 @@ class StoredBatch:
 
     @classmethod
     def concat(cls, parts: Mapping[int, StoredBatch], pad_values: Mapping[Key, Any]) -> StoredBatch:
-        """`parts` is by the numbers that errors give them."""
+        """The keys of `parts` are the numbers by which errors name them."""
         fields = Fields.concat({number: part.fields for number, part in parts.items()})
         with_columns = {number: part for number, part in parts.items() if part.has_columns}
         if not with_columns:
@@ -65,12 +66,12 @@ class StoredBatch:
             fullest = max(with_columns.values(), key=lambda part: part.schema.dimensions())
             return replace(fullest, fields=fields)
         schema = transit.joined_schema({n: part.schema for n, part in full.items()}, pad_values)
-        places = [part._converted(schema, pad_values) for part in full.values()]
+        converted = [part._converted(schema, pad_values) for part in full.values()]
         row_mask = None
         if any(part.row_mask is not None for part in full.values()):
             row_mask = np.concatenate([part.real_rows() for part in full.values()])
         length = sum(part.length for part in full.values())
-        return cls(schema, length, end_to_end(places, schema.forms), fields, row_mask)
+        return cls(schema, length, end_to_end(converted, schema.forms), fields, row_mask)
 
     @property
     def has_columns(self) -> bool:
@@ -80,7 +81,7 @@ class StoredBatch:
         return np.ones(self.length, bool) if self.row_mask is None else self.row_mask
 
     def blocks(self) -> Iterator[Block]:
-        return iter({run[0]: None for each in self.locations for run in each.runs})
+        return iter({segment[0]: None for each in self.locations for segment in each.segments})
 
     def take(self, rows: Rows, real: int | None = None) -> StoredBatch:
         """Some rows, of which those after the first `real` are filler."""
@@ -146,7 +147,7 @@ class StoredBatch:
     def fetch(self) -> Any:
         """The batch itself, on the driver."""
         planner = ReadPlanner()
-        reads = [planner.read(each) for each in self.locations if each.runs]
+        reads = [planner.read(each) for each in self.locations if each.segments]
         stored = [each for each in planner.objects if isinstance(each, StoredObject)]
         arrived = iter(get_all(stored))
         objects = [next(arrived) if isinstance(o, StoredObject) else o for o in planner.objects]
@@ -162,7 +163,7 @@ class StoredBatch:
         return transit.put_together(self.schema, self.length, columns, fields, self.row_mask)
 
     def mark_read(self) -> None:
-        """Note that every row has been read without error, which compared a union's copies."""
+        """Note that every row has been read. So any column that a union holds twice is equal."""
         mark_equal(self.locations)
 
     def _with(self, schema: Schema, fields: Fields) -> StoredBatch:
@@ -185,6 +186,8 @@ class StoredBatch:
             if self.schema.forms[column] != form
         )
         return [
-            Locations(each.columns, [(*run[:3], run[3] + added) for run in each.runs])
+            Locations(
+                each.columns, [(*segment[:3], segment[3] + added) for segment in each.segments]
+            )
             for each in self.locations
         ]

@@ -51,14 +51,14 @@ class Block(Lendable):
         return open_block(self.stored.get(), columns, ranges)
 
     def row_sums(self, column: Column) -> np.ndarray | None:
-        """None if the driver would have to fetch the rows."""
+        """The sum of each row, or None if the driver would have to fetch the rows for that."""
         is_small = self.stored is not None and isinstance(self.stored.handle, bytes)
         if column not in self.sums and (self.held is not None or is_small):
             rows = self.open([column], [(0, self.length)])[column]
             self.sums[column] = transit.row_sums(column, rows)
         return self.sums.get(column)
 
-    def cut_in_place(self, columns: Sequence[Column], ranges: Ranges) -> list[StoredObject]:
+    def cut_on_its_node(self, columns: Sequence[Column], ranges: Ranges) -> list[StoredObject]:
         """Objects that hold just these rows and columns, made on the block's own node.
 
         They are kept, so that for later calls with the same plan no row crosses a link again.
@@ -75,7 +75,7 @@ class Block(Lendable):
 
 
 def pack_block(columns: Columns) -> tuple[Packed, dict[Column, int]]:
-    """With each column's size. Objects are packed apart, to be unpickled only if they are read."""
+    """The block, and each column's size. Objects are packed apart, and unpickled only if read."""
     packed, sizes, is_plain = {}, {}, True
     for column, encoded in columns.items():
         if transit.is_flat(encoded):
@@ -95,7 +95,7 @@ def pack_block(columns: Columns) -> tuple[Packed, dict[Column, int]]:
 
 
 def open_block(packed: Packed, columns: Iterable[Column], ranges: Ranges) -> Columns:
-    """Those of the columns that it has. Objects outside `ranges` may be left as None."""
+    """Those of `columns` that the block has. Objects outside `ranges` may be left as None."""
     found, opened = unpack(packed, borrow=True), {}
     for column in columns:
         match found.get(column):

@@ -1,7 +1,7 @@
 """A batch's `meta_info` and `metrics` in transit: the fields that all its shards share.
 
-The driver serializes them once a call. Whatever a worker returns as it got it goes back as a
-number, and the driver puts its own object in that place.
+The driver serializes them once a call. Whatever a worker returns as it got it is not sent back:
+the worker sends its number, and the driver uses its own object.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Fields(NamedTuple):
             distinct.setdefault(id(parts[number]), (number, parts[number]))
         if len(distinct) == 1:
             return next(iter(parts.values()))
-        # A copy merges its metrics' layers, of which a chain of concats would have ever more.
+        # `select` compacts the metrics' layers, which would pile up in a chain of concats.
         batch = transit.join_fields({n: each.batch.select() for n, each in distinct.values()})
         return cls(batch, {k: v for _, each in distinct.values() for k, v in each.packed.items()})
 
@@ -66,7 +66,10 @@ class Fields(NamedTuple):
         return Fields(self.batch, {k: self.packed.get(k) or _pack(v) for k, v in values.items()})
 
     def fetch(self) -> DataProto:
-        """A copy. Data that was edited since is as it was; other objects are the caller's."""
+        """A copy for the caller. Plain data that it has edited since is restored as it was sent.
+
+        Any other object, such as a tokenizer, is the caller's own.
+        """
         batch = self.batch.select()
         for key, before in self.packed.items():
             value = batch.meta_info[key]

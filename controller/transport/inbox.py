@@ -12,11 +12,11 @@ from controller.transport.blocks import pack_block, sums_of
 from controller.transport.fields import SharedValues, WorkerFields
 from controller.transport.messages import (
     ArgumentAt,
+    ArgumentKey,
     BatchAt,
     BatchHeader,
     Header,
     ListAt,
-    Place,
     Request,
 )
 from controller.transport.packet import (
@@ -65,7 +65,7 @@ class Inbox:
         if self._invocation is not None:  # A method that raised has no answer to close it.
             self._invocation.close()
 
-    def arguments(self) -> dict[Place, Any]:
+    def arguments(self) -> dict[ArgumentKey, Any]:
         """Call this in the thread or task that runs the method, or that starts its task."""
         self._invocation = transit.Invocation(self.request.info, self._failed_tries)
         self._fields = WorkerFields(self.request.shared or SharedValues([], []))

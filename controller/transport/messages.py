@@ -18,7 +18,8 @@ from controller.transport.values import ValueHeader
 from controller.transport.weights.writer import Manifest
 from dataproto.transit import Column, Key, Schema, ShardInfo
 
-Place = int | str  # of an argument: its position or its keyword
+ArgumentKey = int | str  # an argument's position or its keyword
+Place = ArgumentKey
 
 
 class WeightsMessage(list[Any]):
@@ -35,7 +36,7 @@ class Request(NamedTuple):
     role: str | None  # With None, `method` is a function of the whole process's `Host`.
     method: str | Callable[..., Any]  # A function is called with the worker.
     borrow: bool  # `copy=False`
-    as_futures: tuple[Place, ...]  # `materialize_futures=False`
+    as_futures: tuple[ArgumentKey, ...]  # `materialize_futures=False`
     timeout: float | None  # after which an async piece is cancelled
     is_traced: bool
     returns_weights: bool  # `Dispatch.WEIGHTS`
@@ -48,6 +49,8 @@ class Request(NamedTuple):
 
 
 class BatchAt(NamedTuple):
+    """How to read a task's rows of one batch."""
+
     number: int  # in `Request.batches`
     length: int
     reads: list[Read]
@@ -55,12 +58,15 @@ class BatchAt(NamedTuple):
 
 
 class ListAt(NamedTuple):
+    """A list or tuple whose items are read one by one."""
+
     sequence: type
     items: list["ArgumentAt"]
 
 
-ArgumentAt = int | BatchAt | ListAt  # A number is that of the object that holds a value.
-Assignment = tuple[int, dict[Place, ArgumentAt]]  # the task's number, and its arguments
+# Where a worker finds an argument. A plain value is the number of the object that holds it.
+ArgumentAt = int | BatchAt | ListAt
+Assignment = tuple[int, dict[ArgumentKey, ArgumentAt]]  # the task's number, and its arguments
 
 
 class Envelope(NamedTuple):
@@ -119,7 +125,7 @@ class Timing(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """It too travels as a plain tuple."""
+    """The part of an answer that goes to the driver. It travels as a plain tuple, for speed."""
 
     result: Header | Failure
     small_body: bytes | None = None  # A body that is cheaper to send along than to store.

@@ -11,10 +11,10 @@ from controller.transport.blocks import Block, pack_block
 from controller.transport.fields import DriverFields, SentFields
 from controller.transport.messages import (
     ArgumentAt,
+    ArgumentKey,
     BatchAt,
     Failure,
     ListAt,
-    Place,
     Reply,
     Request,
     WeightsMessage,
@@ -37,7 +37,7 @@ class Outbox:
 
     def messages(
         self,
-        tasks: Sequence[Mapping[Place, Any]],
+        tasks: Sequence[Mapping[ArgumentKey, Any]],
         nodes: Sequence[Set[Node]],
         **request: Any,
     ) -> list[Message]:
@@ -45,7 +45,7 @@ class Outbox:
 
         `request` has the fields of a `Request` that the tasks do not give.
         """
-        writer = _Writer(self._store, self._fields)
+        writer = _MessageWriter(self._store, self._fields)
         own = [writer.assign(number, *task) for number, task in enumerate(zip(tasks, nodes))]
         shared = self._fields.shared if any(self._fields.shared) else None
         whole = Request(
@@ -82,8 +82,8 @@ class Outbox:
         return StoredBatch.in_blocks(header.schema, header.length, held_in, fields, header.row_mask)
 
 
-class _Writer:
-    """Whatever several tasks are given is serialized once."""
+class _MessageWriter:
+    """Writes each task's part of its message. A value that tasks share is serialized once."""
 
     def __init__(self, store: Store, fields: DriverFields) -> None:
         self.batches: list[tuple[Schema, SentFields]] = []
@@ -91,18 +91,20 @@ class _Writer:
         self._batch_numbers: dict[tuple[int, int], int] = {}
         self._values: dict[int, StoredObject] = {}
 
-    def assign(self, number: int, arguments: Mapping[Place, Any], nodes: Set[Node]) -> Message:
+    def assign(
+        self, number: int, arguments: Mapping[ArgumentKey, Any], nodes: Set[Node]
+    ) -> Message:
         planner = ReadPlanner(self._store, nodes)
-        places = {place: self._argument(value, planner) for place, value in arguments.items()}
+        sources = {key: self._argument(value, planner) for key, value in arguments.items()}
         handles = [
             each.handle if isinstance(each, StoredObject) else self._store.put(pack_block(each)[0])
             for each in planner.objects
         ]
-        return [pickle.dumps((number, places), protocol=5), *handles]
+        return [pickle.dumps((number, sources), protocol=5), *handles]
 
     def _argument(self, value: Any, planner: ReadPlanner) -> ArgumentAt:
         if isinstance(value, StoredBatch):
-            reads = [planner.read(each) for each in value.locations if each.runs]
+            reads = [planner.read(each) for each in value.locations if each.segments]
             return BatchAt(self._number_of(value), value.length, reads, value.row_mask)
         if isinstance(value, ValueList):
             return ListAt(value.sequence, [self._argument(item, planner) for item in value.items])

@@ -80,14 +80,14 @@ def borrowed(packed: Packed) -> tuple[Any, list[Tensor]]:
 
 
 def detached(packed: Packed) -> Packed:
-    """The same, sharing no memory with the value that it was made of."""
+    """A copy that shares no memory with the value that it was made of."""
     if isinstance(packed, bytes):
         return packed
     return Packet(packed.data, [*map(transit.private_copy, packed.buffers)], packed.handles)
 
 
 def same_bytes(a: Packed, b: Packed) -> bool:
-    """For packets that are self-contained."""
+    """Whether two values, each packed with `self_contained`, have the same bytes."""
     if isinstance(a, Packet) and isinstance(b, Packet):
         return bytes(a.data) == bytes(b.data) and a.handles == b.handles
     return a == b

@@ -16,16 +16,18 @@ from dataproto.transit import Column, Schema, Span
 
 MAPPED_BYTES = 1 << 20  # A share this large is cheaper to map from one object than to store apart.
 _NEARLY_ALL = 0.9  # of a block's bytes: cutting off the rest would save too little
-_TINY_BYTES = 4 << 10
+_TINY_BYTES = 4 << 10  # A block this small costs less to send whole than to cut.
 
 
 class Read(NamedTuple):
-    """How to gather some columns. A span is the number of one of `parts`, and rows of it."""
+    """How to gather some columns. A span names one of `parts`, and a range of its rows."""
 
     columns: tuple[Column, ...]
-    parts: list[tuple[list[int], tuple[Conversion, ...]]]  # the objects that hold each
+    parts: list[tuple[list[int], tuple[Conversion, ...]]]  # each block's objects, by number
     spans: list[Span]
-    origin: tuple[int, ...] | None  # the stored objects' serial numbers, if it is worth keeping
+    # The serial numbers of the stored objects, by which `LastGathered` knows the same read again.
+    # None if the rows need no copy, or if some are not in the store.
+    origin: tuple[int, ...] | None
 
 
 class ReadPlanner:
@@ -44,7 +46,7 @@ class ReadPlanner:
 
     def read(self, locations: Locations) -> Read:
         wanted: dict[tuple[Block, tuple[Conversion, ...]], list[tuple[int, int]]] = {}
-        for block, start, stop, conversions in locations.runs:
+        for block, start, stop, conversions in locations.segments:
             wanted.setdefault((block, conversions), []).append((start, stop))
         parts: list[tuple[list[int], tuple[Conversion, ...]]] = []
         found, used = {}, list[StoredObject | Columns]()
@@ -55,7 +57,7 @@ class ReadPlanner:
             used += sources
             parts.append(([self.add(source) for source in sources], conversions))
         spans = []
-        for block, start, stop, conversions in locations.runs:
+        for block, start, stop, conversions in locations.segments:
             part, renumbering = found[block, conversions]
             rows = (start, stop) if renumbering is None else renumbering.of(start, stop)
             spans.append((part, *rows))
@@ -67,7 +69,10 @@ class ReadPlanner:
     def _sources(
         self, block: Block, columns: Sequence[Column], ranges: Ranges
     ) -> tuple[Sequence[StoredObject | Columns], Ranges | None]:
-        """What holds these rows and little else, and which rows that is (None for all)."""
+        """The objects to read these rows from, and which of the block's rows those hold.
+
+        That is None for the whole block, which is used if it is near or nearly all needed.
+        """
         store, kept = self._store, _merged(ranges)
         share = sum([stop - start for start, stop in kept]) / block.length
         size, total = sum([block.sizes[c] for c in columns]), sum(block.sizes.values())
@@ -96,7 +101,7 @@ class ReadPlanner:
         # On its own node an object is mapped, so what is not read costs nothing.
         if is_near or is_nearly_all:
             return [stored], None
-        return block.cut_in_place(columns, kept), kept
+        return block.cut_on_its_node(columns, kept), kept
 
 
 def gathered(read: Read, objects: Sequence[Packed | Columns]) -> Columns:

@@ -24,10 +24,10 @@ class Store(Protocol):
     def get(self, handles: Sequence[Handle]) -> list[Packed]: ...
 
     def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
-        """Keep `function` of an object too. It runs on the object's `node`, and in no worker."""
+        """Store `function(object)`. It runs in a helper process on the object's `node`."""
 
     def derive_once(self, source: str, derivations: Sequence[Derivation]) -> list[Handle]:
-        """`derive`, for the readers of one `source`. Those that ask alike share the objects."""
+        """`derive` for each. Readers of one `source` that ask for the same share its result."""
 
     def prefetch(self, handles: Sequence[Handle]) -> Callable[[], list[Packed]]:
         """Start a `get`, and return what waits for it. That may block an event loop's thread."""
@@ -92,9 +92,9 @@ class StoredObject:
 
 
 class Lendable:
-    """Stored memory that a method with `copy=False` may be lent, and may spoil by a write."""
+    """Stored data that a method with `copy=False` reads in place, and could wrongly write to."""
 
-    spoiled_by: str | None = None
+    spoiled_by: str | None = None  # the method that did
 
     def check(self) -> None:
         if self.spoiled_by is not None:
@@ -104,7 +104,7 @@ class Lendable:
 
 
 def get_all(objects: Sequence[StoredObject]) -> list[Packed]:
-    """Together if they can be, so that those on other nodes travel at the same time."""
+    """Get the objects in one request if possible, so that they all travel at the same time."""
     if len({each.store for each in objects}) == 1:
         try:
             return objects[0].store.get([each.handle for each in objects])

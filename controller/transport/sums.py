@@ -1,4 +1,4 @@
-"""The columns that the running groups are balanced by, or total.
+"""The columns that any running group names in `balance` or `totals`.
 
 Whoever stores a block sums these columns' rows, so that the driver can plan a call without
 fetching them.
@@ -15,7 +15,7 @@ _lock = threading.RLock()  # Reentrant, since a dropped group's finalizer may ru
 
 
 def want(owner: object, keys: Iterable[Key]) -> None:
-    """In place of what `owner` has wanted so far. With no keys, it is forgotten."""
+    """Set the columns that `owner` needs summed. With no keys, the owner is forgotten."""
     global wanted
     with _lock:
         _wanted_by[owner] = frozenset(keys)

@@ -164,7 +164,11 @@ def _layout_of(name: str, tensor: Any) -> Layout:
 
 
 def _is_one_box(placements: Any, mesh_shape: Shape) -> bool:
-    """FSDP2 strides a dimension by just as much as tensor parallelism then shards it."""
+    """Whether each rank's elements are contiguous in every dimension.
+
+    A strided placement scatters them, unless it only says that FSDP2 cuts the shards of the tensor
+    parallelism that follows it. Its `split_factor` is then the number of those shards.
+    """
     for number, placement in enumerate(placements):
         if (stride := _split_factor(placement)) > 1:
             later = zip(placements[number + 1 :], mesh_shape[number + 1 :])

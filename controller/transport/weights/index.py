@@ -10,12 +10,12 @@ import torch
 
 from controller.errors import ResultError
 from controller.transport.weights.geometry import Box, Shape
-from controller.transport.weights.writer import Entry, Manifest
+from controller.transport.weights.writer import Manifest, ManifestItem
 
 ChunkKey = tuple[int, int]  # the rank that stored a chunk, and its number there
 
 
-class Shard(NamedTuple):
+class StoredBox(NamedTuple):
     """Where one box of a family's tensors is stored."""
 
     box: Box
@@ -26,31 +26,31 @@ class Shard(NamedTuple):
 
 @dataclass(eq=False)
 class Family:
-    """Tensors that lie in the same stacks. Their shards hold each element exactly once."""
+    """Tensors that lie in the same stacks. Their boxes hold each element exactly once."""
 
     names: list[str]
     shape: Shape
     dtype: torch.dtype
-    shards: list[Shard]
+    boxes: list[StoredBox]
 
 
 class _Source(NamedTuple):
     rank: int
-    entry: Entry
+    item: ManifestItem
     positions: list[int]
 
     def fingerprints(self) -> np.ndarray:
-        found = self.entry.fingerprints
+        found = self.item.fingerprints
         return np.zeros(len(self.positions), np.uint64) if found is None else found[self.positions]
 
 
 def families_of(manifests: Mapping[int, Manifest], method: str) -> list[Family]:
     """The model that the ranks have returned. Work is done once a family, and not once a name."""
     # Most ranks stack the same names, so these lists are few, however many ranks there are.
-    listed: dict[tuple[tuple[str, ...], int], list[tuple[int, Entry]]] = {}
+    listed: dict[tuple[tuple[str, ...], int], list[tuple[int, ManifestItem]]] = {}
     for rank, manifest in manifests.items():
-        for entry in manifest.entries:
-            listed.setdefault((entry.names, entry.first), []).append((rank, entry))
+        for item in manifest.items:
+            listed.setdefault((item.names, item.first), []).append((rank, item))
     lists_of: dict[str, tuple[int, ...]] = {}
     for number, (names, _) in enumerate(listed):
         for name in names:
@@ -65,7 +65,7 @@ def families_of(manifests: Mapping[int, Manifest], method: str) -> list[Family]:
         sources = []
         for number in numbers:
             found = [positions[number][name] for name in members]
-            sources += [_Source(rank, entry, found) for rank, entry in holders[number]]
+            sources += [_Source(rank, item, found) for rank, item in holders[number]]
         families.append(_family(members, sorted(sources, key=lambda each: each.rank), method))
     return families
 
@@ -76,17 +76,17 @@ def _family(names: list[str], sources: list[_Source], method: str) -> Family:
         raise ResultError(f"In the weights of {method}, {name!r} {problem}", ranks, method)
 
     first = sources[0]
-    shape, dtype = first.entry.shape, first.entry.dtype
+    shape, dtype = first.item.shape, first.item.dtype
     stored: dict[Box, _Source] = {}
     for source in sources:
-        rank, entry, _ = source
-        if (entry.shape, entry.dtype) != (shape, dtype):
+        rank, item, _ = source
+        if (item.shape, item.dtype) != (shape, dtype):
             problem = (
-                f"is {shape} of {dtype} on rank {first.rank}, but {entry.shape} of {entry.dtype} "
+                f"is {shape} of {dtype} on rank {first.rank}, but {item.shape} of {item.dtype} "
                 f"on rank {rank}. {_WRAP_SHARDS}"
             )
             refuse(names[0], problem, first, source)
-        if entry.chunk is not None and (kept := stored.setdefault(entry.box, source)) is not source:
+        if item.chunk is not None and (kept := stored.setdefault(item.box, source)) is not source:
             differs = np.flatnonzero(kept.fingerprints() != source.fingerprints())
             if len(differs):
                 problem = (
@@ -103,11 +103,11 @@ def _family(names: list[str], sources: list[_Source], method: str) -> Family:
             "DTensor's mesh must return it."
         )
         refuse(names[0], problem)
-    shards = [
-        Shard(box, (rank, entry.chunk or 0), entry.stack, positions)
-        for box, (rank, entry, positions) in stored.items()
+    boxes = [
+        StoredBox(box, (rank, item.chunk or 0), item.stack, positions)
+        for box, (rank, item, positions) in stored.items()
     ]
-    return Family(names, shape, dtype, shards)
+    return Family(names, shape, dtype, boxes)
 
 
 def _not_held_once(shape: Shape, boxes: Iterable[Box]) -> tuple[list[int], int] | None:

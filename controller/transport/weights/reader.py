@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
         """Whether it is many small tensors, each of which lies in several shards."""
         if len(self.members) == 1 or not 0 < self.size_of_each < SMALL_BYTES:
             return False
-        return sum(overlap(each.box, self.box) is not None for each in self.family.shards) > 1
+        return sum(overlap(each.box, self.box) is not None for each in self.family.boxes) > 1
 
     def in_parts(self) -> Iterator[Wanted]:
         """Each is no larger than `STACK_BYTES`."""
@@ -133,15 +133,15 @@ class Reader:
     def _reads(self, wanted: Iterable[tuple[Wanted, list[Tensor] | Tensor]]) -> Iterator[_Read]:
         copies: dict[ChunkKey, list[_Copy]] = {}
         for (family, box, members, _), targets in wanted:
-            for shard in family.shards:
-                if (common := overlap(shard.box, box)) is not None:
+            for stored in family.boxes:
+                if (common := overlap(stored.box, box)) is not None:
                     elements, into = common
-                    positions = [shard.positions[member] for member in members]
+                    positions = [stored.positions[member] for member in members]
                     shape = tuple(each.stop - each.start for each in into)
                     size = len(members) * math.prod(shape) * family.dtype.itemsize
-                    source = _Selection(shard.stack, positions, elements)
+                    source = _Selection(stored.stack, positions, elements)
                     copy = _Copy(source, targets, None if shape == shape_of(box) else into, size)
-                    copies.setdefault(shard.chunk, []).append(copy)
+                    copies.setdefault(stored.chunk, []).append(copy)
         # By number and then rank, so that all the nodes that hold chunks send at the same time.
         for key in sorted(copies, key=lambda key: key[::-1]):
             chunk, needed = self.chunks[key], sum(copy.size for copy in copies[key])

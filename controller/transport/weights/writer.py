@@ -32,7 +32,7 @@ SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack 
 _SAMPLES = 1024
 
 
-class Entry(NamedTuple):
+class ManifestItem(NamedTuple):
     """The same box of some tensors, and where it is stored."""
 
     names: tuple[str, ...]
@@ -49,7 +49,7 @@ class Manifest(NamedTuple):
     """All that the driver is told of a rank's weights."""
 
     names: list[str]  # in the order returned
-    entries: list[Entry]
+    items: list[ManifestItem]
     sizes: list[int]  # of the chunks, in bytes
 
 
@@ -68,7 +68,7 @@ class Writer:
     def __init__(self, has_peers: bool) -> None:
         self._has_peers = has_peers
         self._names: dict[str, None] = {}
-        self._entries: list[Entry] = []
+        self._items: list[ManifestItem] = []
         self._unstored: dict[Any, _Stack] = {}
         self._waiting: dict[Any, _Stack] = {}
         self._waiting_bytes = 0
@@ -109,16 +109,16 @@ class Writer:
     def manifest(self) -> Manifest:
         """Once every chunk has been made."""
         unstored = [
-            Entry(tuple(names), layout.shape, dtype, layout.box)
+            ManifestItem(tuple(names), layout.shape, dtype, layout.box)
             for layout, dtype, names, _ in self._unstored.values()
         ]
         tied = [
-            entry._replace(names=(other,), first=entry.names.index(name))
-            for entry in self._entries
-            for name in (self._ties.keys() & entry.names if self._ties else ())
+            item._replace(names=(other,), first=item.names.index(name))
+            for item in self._items
+            for name in (self._ties.keys() & item.names if self._ties else ())
             for other in self._ties[name]
         ]
-        return Manifest(list(self._names), [*self._entries, *tied, *unstored], self._sizes)
+        return Manifest(list(self._names), [*self._items, *tied, *unstored], self._sizes)
 
     def _tied_to(self, name: str, local: Tensor, layout: Layout, result: Any) -> str | None:
         """The earlier name of the same tensor, if it has one."""
@@ -139,10 +139,12 @@ class Writer:
         stacks: list[Tensor] = []
         for layout, dtype, names, tensors in self._waiting.values():
             stack = _stacked(tensors)
-            marks = _fingerprints(stack) if self._has_peers and layout.may_repeat else None
-            place = len(self._sizes), len(stacks), 0
-            self._entries.append(
-                Entry(tuple(names), layout.shape, dtype, layout.box, *place, marks)
+            fingerprints = _fingerprints(stack) if self._has_peers and layout.may_repeat else None
+            stored_at = len(self._sizes), len(stacks), 0
+            self._items.append(
+                ManifestItem(
+                    tuple(names), layout.shape, dtype, layout.box, *stored_at, fingerprints
+                )
             )
             stacks.append(stack)
         self._sizes.append(self._waiting_bytes)
@@ -179,7 +181,7 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 
 def _fingerprints(stack: Tensor) -> np.ndarray:
-    """A number for each tensor. A sum sees any one change, and samples see a change of order."""
+    """A checksum of each tensor. A sum detects a changed element, and samples a reordering."""
     flat = stack.as_strided((stack.numel(),), (1,))
     rows = flat.view(torch.uint8).numpy().reshape(len(stack), -1)
     words = rows.view(f"u{math.gcd(rows.shape[1], 8)}")
