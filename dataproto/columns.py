@@ -46,7 +46,8 @@ def leaves(batch: TensorDictBase | None, path: tuple[str, ...] = ()) -> Iterator
 
 
 def names_of(batch: TensorDictBase) -> Names:
-    return tuple(batch.names) if batch._has_names() else None
+    has_names = batch._td_dim_names if type(batch) is TensorDict else batch._has_names()
+    return tuple(batch.names) if has_names else None
 
 
 def assemble(
@@ -54,8 +55,7 @@ def assemble(
 ) -> TensorDict:
     """A `TensorDict` of columns that are known to fit; checking would cost more than slicing."""
     size = size if type(size) is torch.Size else torch.Size(size)
-    listed = None if names is None else list(names)
-    return TensorDict._new_unsafe(columns, size, device, listed, nested=False)
+    return TensorDict._new_unsafe(columns, size, device, names and list(names), nested=False)
 
 
 def rebuild(columns: dict[str, Any], rows: int, like: TensorDictBase) -> TensorDict:

@@ -19,6 +19,7 @@ from dataproto import columns, display, joining, scope, shard, sharing, storage,
 from dataproto.columns import Key, Rows, children
 from dataproto.equality import equal
 from dataproto.errors import DataProtoError, RowIndexError
+from dataproto.filler import FillerCheck
 from dataproto.item import DataProtoItem
 from dataproto.meta import (
     AUTO_PADDING_KEY,
@@ -79,7 +80,7 @@ class DataProto:
     # For a batch that a worker's method was given, or made from one (see `scope.py`):
     _scope: Scope | None = None
     _watch: Watch | None = None  # its own, or until it has one, that of the batch it was made from
-    _needs_watch = False
+    _needs_watch: bool  # With no default here, which would make `metrics` slower to read.
 
     def __init__(
         self,
@@ -92,7 +93,8 @@ class DataProto:
         self.non_tensor_batch = _as_dict("non_tensor_batch", non_tensor_batch)
         if type(meta_info) is MetaInfo:  # Its metrics are these too, so they need their identity.
             adopt_metrics(meta_info)
-        self._meta_info, self._row_mask = _as_dict("meta_info", meta_info), None
+        self._meta_info = _as_dict("meta_info", meta_info)
+        self._row_mask, self._needs_watch = None, False
         real = _shard_mask_for(self._length())
         self._meta_info = copy_meta(self._meta_info, real)
         self._metrics = Metrics._of_rows(metrics, real)
@@ -130,8 +132,8 @@ class DataProto:
         device = next((column.device for _, column in columns.leaves(self.batch)), None)
         if self._row_mask is None:
             return torch.ones(len(self), dtype=torch.bool, device=device)
-        if self._scope is not None:
-            self._scope.filler.note_read(self._row_mask)
+        if (check := self._filler_check()) is not None:
+            check.note_read(self._row_mask)
         return moved(self._row_mask.clone(), device)
 
     @property
@@ -523,8 +525,8 @@ class DataProto:
         >>> DataProto({"mask": torch.tensor([[1, 1, 0], [1, 0, 0]])}).total("mask")
         3
         """
-        if self._scope is not None:
-            self._scope.filler.has_read_total = True
+        if (check := self._filler_check()) is not None:
+            check.note_total(self._row_mask)
         if self._shard is not None:
             return self._shard.total(column)
         if (running := scope.running()) is not None and running.has_totals:
@@ -610,7 +612,7 @@ class DataProto:
         data = cls.__new__(cls)
         meta_info = meta_info if type(meta_info) is MetaInfo else MetaInfo(meta_info)
         data.batch, data.non_tensor_batch, data._meta_info = batch, non_tensor_batch, meta_info
-        data._metrics, data._row_mask = metrics, None
+        data._metrics, data._row_mask, data._needs_watch = metrics, None, False
         if row_mask is not None:
             data._set_mask(row_mask)
         return data
@@ -755,7 +757,7 @@ class DataProto:
         data = object.__new__(type(self))  # Not by `_of`, whose call is a cost in every operation.
         data.batch, data.non_tensor_batch, data._row_mask = batch, arrays, row_mask
         data._meta_info = copy_meta(self._meta_info, self._metrics._real)
-        data._metrics = self._metrics.copy()
+        data._metrics, data._needs_watch = self._metrics.copy(), False
         if self._shard is not None:
             data._shard = self._shard if same_rows else shard.for_part(self._shard)
         if self._scope is not None:
@@ -779,16 +781,15 @@ class DataProto:
     def _choose(self, rows: Rows) -> Self:
         """`_take`, where a row may be chosen more than once."""
         data = self._take(rows)
-        if data.non_tensor_batch and not isinstance(rows, slice):
-            repeated = np.flatnonzero(np.bincount(rows)[rows] > 1)
-            data._separate(repeated)
+        if not isinstance(rows, slice):
+            for array in filter(sharing.holds_containers, data.non_tensor_batch.values()):
+                sharing.separate_rows(array, np.flatnonzero(np.bincount(rows)[rows] > 1))
         return data
 
     def _separate(self, rows: np.ndarray) -> None:
         """Give these rows lists, dicts and sets of their own. The arrays must be this batch's."""
-        for array in self.non_tensor_batch.values() if len(rows) else ():
-            if sharing.holds_containers(array):
-                sharing.separate_rows(array, rows)
+        for array in filter(sharing.holds_containers, self.non_tensor_batch.values()):
+            sharing.separate_rows(array, rows)
 
     def _cut(self, slices: list[Slice]) -> list[Self]:
         batches = [None] * len(slices) if self.batch is None else columns.cut(self.batch, slices)
@@ -853,10 +854,17 @@ class DataProto:
         self._row_mask = self._metrics._real = row_mask
         if isinstance(verls := self._meta_info.get(METRICS_KEY), Metrics):
             verls._real = row_mask
-        if row_mask is not None and self._scope is not None:
+        if row_mask is not None and self._scope is not None and self._scope.is_open:
             self._scope.filler.note_derived(row_mask)
 
     # Inside a worker's method
+
+    def _filler_check(self) -> FillerCheck | None:
+        """That of the method which uses these rows, even if it kept them from an earlier call."""
+        if self._scope is not None and self._scope.is_open:
+            return self._scope.filler
+        running = None if self._shard is None else scope.running()
+        return None if running is None else running.filler
 
     def _arrive_in(self, running: Scope) -> None:
         self._descend(running, None)

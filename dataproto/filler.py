@@ -5,7 +5,7 @@ loss, or tell whose rows a value has when it is recorded elsewhere. Where filler
 the method must have read `row_mask`, or it raises on returning.
 """
 
-from collections.abc import Container
+from collections.abc import Mapping
 from contextvars import ContextVar
 
 from torch import Tensor
@@ -16,11 +16,11 @@ from dataproto.errors import DataProtoError
 class FillerCheck:
     """What one run of a method has done with its filler. Masks are False for filler."""
 
-    has_read_total = False
+    has_any_filler = False  # among its rows or its micro-batches
     # The mask of the rows as they arrived, which a new batch of as many rows is taken to have.
     # None if there is no filler, or if the method has put those rows in another order.
     shard_mask: Tensor | None = None
-    _has_filler = _has_read_mask = False
+    _has_filler = _has_read_mask = _has_read_total = False
     _has_filler_parts = _has_read_part_mask = False  # A part is a micro-batch here.
 
     def __init__(self) -> None:
@@ -28,13 +28,10 @@ class FillerCheck:
         self._unjoined: set[object] = set()  # a token for each `MicroBatches` with filler
         self._doubtful_keys: set[str] = set()
 
-    @property
-    def has_any_filler(self) -> bool:
-        return self._has_filler or self._has_filler_parts
-
     def note_given(self, mask: Tensor) -> None:
         if not self._has_filler and not mask.all():
-            self._has_filler, self.shard_mask = True, mask
+            self._has_filler = self.has_any_filler = True
+            self.shard_mask = mask
         self.note_derived(mask)
 
     def note_derived(self, mask: Tensor) -> None:
@@ -45,11 +42,15 @@ class FillerCheck:
             self.shard_mask = None
 
     def note_filler_parts(self, parts: object) -> None:
-        self._has_filler_parts = True
+        self._has_filler_parts = self.has_any_filler = True
         self._unjoined.add(parts)
 
     def note_joined(self, parts: object) -> None:
         self._unjoined.discard(parts)
+
+    def note_total(self, mask: Tensor | None) -> None:
+        self._has_read_total = True
+        self._has_filler |= mask is not None and not mask.all()
 
     def note_read(self, mask: Tensor) -> None:
         """A mask that shows no filler cannot have been used to leave any out."""
@@ -63,21 +64,22 @@ class FillerCheck:
 
     def check_loss(self) -> None:
         ignores_parts = self._has_filler_parts and not self._has_read_part_mask
-        if ignores_parts and (self.has_read_total or self._unjoined):
+        if ignores_parts and (self._has_read_total or self._unjoined):
             raise DataProtoError(
                 "The method got a micro-batch of filler, so that all ranks have equally many, but "
                 "never read its row_mask. That row would count twice. Multiply each part's loss by "
                 "part.row_mask, or with no loss, pass the parts' results to join()."
             )
-        if self._has_filler and self.has_read_total and not self._has_read_mask:
+        if self._has_filler and self._has_read_total and not self._has_read_mask:
             raise DataProtoError(
                 "The method got filler rows and read a total, which leaves them out, but it never "
                 "read row_mask. They would count in the loss. Multiply the loss by data.row_mask."
             )
 
-    def check_metrics(self, returned: Container[str]) -> None:
+    def check_metrics(self, *returned: object) -> None:
+        """Of the metrics that the method returns."""
         for key in () if self._has_read_mask else sorted(self._doubtful_keys):
-            if key in returned:
+            if any(isinstance(each, Mapping) and key in each for each in returned):
                 raise DataProtoError(
                     f"Metric {key!r} was given as many values as a batch that has filler rows, but "
                     "not on that batch, so the filler would count. Record it on the batch whose "
@@ -86,9 +88,13 @@ class FillerCheck:
 
     def clear(self) -> None:
         """The method has returned. A task that outlives it has no filler to look out for."""
-        self.shard_mask, self._has_filler = None, False
-        self._lengths, self._unjoined = set(), set()
+        self.shard_mask, self.has_any_filler = None, False
 
 
 # That of the method which this thread or task is running.
 running_check: ContextVar[FillerCheck | None] = ContextVar("running_check", default=None)
+
+
+def has_filler() -> bool:
+    """Whether this thread or task is running a method that got any."""
+    return (check := running_check.get()) is not None and check.has_any_filler

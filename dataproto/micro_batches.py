@@ -12,7 +12,7 @@ from torch import Tensor
 from dataproto import joining, packing
 from dataproto.columns import Key, Rows
 from dataproto.errors import DataProtoError
-from dataproto.scope import Scope
+from dataproto.filler import FillerCheck
 from dataproto.shard import ShardInfo
 
 
@@ -21,12 +21,12 @@ class Cuttable(Protocol):
 
     _row_mask: Tensor | None
     _shard: ShardInfo | None
-    _scope: Scope | None
 
     def __init__(self, batch: Mapping[str, Tensor]) -> None: ...
     @classmethod
     def _concat(cls, parts: Mapping[int, Any], how: joining.How) -> Self: ...
     def _column(self, key: Key) -> Any: ...
+    def _filler_check(self) -> FillerCheck | None: ...
     def _filler_from(self, row: int) -> Self: ...
     def _has_column(self, key: Key) -> bool: ...
     def _length(self) -> int: ...
@@ -48,15 +48,15 @@ class MicroBatches(Sequence[Batch]):
         costs, bins = _plan(data, max_tokens, by, padded)
         # Rows keep their order within a part, and parts that are only filler come last.
         self._rows = sorted(sorted(rows) for rows in bins if rows)
-        self._row_mask, self._type, self._scope = data._row_mask, type(data), data._scope
+        self._row_mask, self._type, self._check = data._row_mask, type(data), data._filler_check()
         self._parts = [data._take(np.array(rows)) for rows in self._rows]
         self._token = object()  # stands for these parts, without keeping their rows alive
         if fillers := len(bins) - len(self._rows):
             for part in self._parts:  # A mask tells its metrics which values have its rows.
                 part._set_mask(part._real_rows())
             self._parts += [data._filler_from(int(costs.argmin())) for _ in range(fillers)]
-            if self._scope is not None:
-                self._scope.filler.note_filler_parts(self._token)
+            if self._check is not None:
+                self._check.note_filler_parts(self._token)
         # With no parts to carry them, `join` would lose the batch's metrics and settings.
         self._empty = None if self._parts else data._take(_NO_ROWS)
 
@@ -111,8 +111,8 @@ class MicroBatches(Sequence[Batch]):
         joined = self._type._concat(parts, joining.How(pad_values or {}, order))
         if has_rows and self._row_mask is not None:
             joined._set_mask(joined._real_rows() & self._row_mask)
-        if self._scope is not None:
-            self._scope.filler.note_joined(self._token)
+        if self._check is not None:
+            self._check.note_joined(self._token)
         return joined
 
 

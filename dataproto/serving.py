@@ -9,7 +9,7 @@ from dataproto.container import DataProto
 from dataproto.meta import METRICS_KEY
 from dataproto.metrics.entries import Layer
 from dataproto.metrics.record import Metrics
-from dataproto.scope import Change, Scope, layers_of
+from dataproto.scope import Change, Scope, Watch, layers_of
 from dataproto.shard import ShardInfo
 
 
@@ -42,24 +42,16 @@ class Invocation:
 
     def completed(self, fields: DataProto, result: Any) -> DataProto:
         """The `fields` of a returned batch, with all that the method has recorded on its input."""
-        scope, metrics, meta_info = self._scope, fields._metrics, fields._meta_info
-        if scope.watches or self._tensordicts:
+        scope = self._scope
+        others = [watch for watch in scope.watches if watch.metrics is not fields._metrics]
+        if others or self._tensordicts:
             own = result._watch if isinstance(result, DataProto) else None
-            family = [] if own is None else list(own.with_ancestors())
-            others = [watch for watch in scope.watches if watch.metrics is not metrics]
-            metrics = scope.completed(
-                metrics, (each.change() for each in others), (each.change() for each in family)
-            )
-            verls = meta_info.get(METRICS_KEY, Metrics())
-            if isinstance(verls, Metrics):
-                gains = [w.verl_change() for w in others if METRICS_KEY in (w.meta_info or ())]
-                gains += self._tensordict_changes(verls)
-                whole = scope.completed(verls, gains, (each.verl_change() for each in family))
-                meta_info = meta_info if whole is verls else meta_info | {METRICS_KEY: whole}
+            lineage = [] if own is None else list(own.with_ancestors())
+            gains, losses = map(Watch.change, others), map(Watch.change, lineage)
+            metrics = scope.completed(fields._metrics, gains, losses)
+            meta_info = self._with_verl_metrics(fields._meta_info, others, lineage)
             fields = DataProto._of(None, {}, meta_info, metrics, None)
-        scope.filler.check_metrics(metrics)
-        if isinstance(verls := meta_info.get(METRICS_KEY), Metrics):
-            scope.filler.check_metrics(verls)
+        scope.filler.check_metrics(fields._metrics, fields._meta_info.get(METRICS_KEY))
         return fields
 
     def with_batches_completed(self, result: Any) -> Any:
@@ -79,6 +71,17 @@ class Invocation:
         fields = self.completed(copy, batch)
         copy._metrics, copy._meta_info = fields._metrics, fields._meta_info
         return copy
+
+    def _with_verl_metrics(
+        self, meta_info: dict[str, Any], others: list[Watch], lineage: list[Watch]
+    ) -> dict[str, Any]:
+        """The same for `meta_info["metrics"]`, where verl's programs record."""
+        if not isinstance(returned := meta_info.get(METRICS_KEY, Metrics()), Metrics):
+            return meta_info
+        gains = [each.verl_change() for each in others if METRICS_KEY in (each.meta_info or ())]
+        gains += self._tensordict_changes(returned)
+        whole = self._scope.completed(returned, gains, map(Watch.verl_change, lineage))
+        return meta_info if whole is returned else meta_info | {METRICS_KEY: whole}
 
     def _tensordict_changes(self, returned: Metrics) -> list[Change]:
         """A bare `TensorDict` keeps plain numbers, with no identity, so these go by their keys."""

@@ -42,18 +42,19 @@ class Copier:
         self._done[id(value)] = own
         if isinstance(value, dict):
             for key, item in value.items():
-                if type(item) not in _ATOMS:
-                    own[key] = self(item)
+                if type(item) not in _ATOMS and (new := self(item)) is not item:
+                    own[key] = new
         elif isinstance(value, list) and not set(map(type, value)) <= _ATOMS:
             own[:] = map(self, value)
         return own
 
 
 def holds_containers(column: np.ndarray) -> bool:
-    if column.dtype.kind != "O":
-        return False
-    kinds = set(map(type, column.ravel().tolist()))
-    return not kinds <= _ATOMS and any(issubclass(kind, _CONTAINERS) for kind in kinds)
+    if column.dtype.kind == "O":
+        for kind in set(map(type, column.flat)):
+            if issubclass(kind, _CONTAINERS):
+                return True
+    return False
 
 
 def separate_rows(column: np.ndarray, rows: np.ndarray | list[int]) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from dataproto.errors import DataProtoError, MissingKeyError
-from dataproto.filler import running_check
+from dataproto.filler import has_filler, running_check
 from dataproto.metrics import distribution, entries, kinds, labels
 from dataproto.metrics.device import OnDevice
 from dataproto.metrics.entries import MAX_LAYERS, Entry, Layer, Table, lock, rank_override, writer
@@ -405,9 +405,9 @@ class Metrics(MutableMapping[str, list[float]]):
             if named == "sum":
                 raise cannot_sum(key)
             declared = named or kinds.WEIGHTED  # so that it cannot be made a sum later
-        masks = mask if isinstance(mask, tuple) else (mask,)
-        if (real := self._real_rows(key, value, weight, *masks, by)) is not None:
-            mask = (*masks, real)
+        if self._real is not None or has_filler():
+            masks = mask if isinstance(mask, tuple) else (mask,)
+            mask = (*masks, self._real_rows(key, value, weight, *masks, by))
         counted = named == kinds.DISTRIBUTION
         measured, weight = measure(key, value, weight, mask, skip_nan, counted, parsed)
         if isinstance(measured[0], OnDevice):
@@ -429,13 +429,10 @@ class Metrics(MutableMapping[str, list[float]]):
 
         The first array among `given` tells how many rows it has.
         """
-        check = running_check.get()
-        if self._real is None and (check is None or not check.has_any_filler):
-            return None
         rows = next((found for found in map(rows_of, given) if found is not None), None)
         if self._real is not None and rows == len(self._real):
             return None if self._real.all() else self._real.numpy()
-        if check is not None and rows is not None:
+        if rows is not None and (check := running_check.get()) is not None:
             check.note_recorded(key, rows)
         return None
 

@@ -162,3 +162,11 @@ def test_the_total_of_a_rebuilt_batch_is_the_calls_or_an_error(two):
         return DataProto(metrics={"total": DataProto.from_tensordict(td).total("n")})
 
     assert method(of_a_tensordict, data.batch).metrics == {"total": [21, 21]}
+
+
+def test_a_shard_that_is_kept_for_a_later_call_is_checked_there(two):
+    keep = two.rows_padded.options(totals=["n"])
+    keep(lambda worker, data: setattr(worker, "kept", data), tensors(n=[8, 7, 6], x=[1, 1, 1]))
+    two.everywhere(lambda worker: descend(worker, worker.kept, None, "part"))
+    with pytest.raises(WorkerError, match="rank 1.*got filler rows.*row_mask"):
+        two.everywhere(lambda worker: descend(worker, vars(worker).pop("kept"), None, None))
