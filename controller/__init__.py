@@ -3,7 +3,6 @@
 The names here are the public interface; the modules behind them are private.
 """
 
-from controller.diagnosis.gathering import status
 from controller.dispatch.mode import Execute
 from controller.errors import (
     ResourceError,
@@ -15,6 +14,7 @@ from controller.errors import (
 )
 from controller.future import DataProtoFuture, wait
 from controller.group import WorkerGroup, typed
+from controller.inspection import status
 from controller.method import Method
 from controller.registration import Dispatch, register
 from controller.sessions import session

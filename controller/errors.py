@@ -1,6 +1,7 @@
 """The ways in which a group can fail."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dataproto import DataProtoError
@@ -66,3 +67,14 @@ def add_context(error: BaseException, before: str = "", after: str = "") -> None
 def name_ranks(ranks: Sequence[int]) -> str:
     named = ", ".join(f"rank {rank}" for rank in ranks[:8])
     return named if len(ranks) <= 8 else f"{named} and {len(ranks) - 8} more"
+
+
+def name_ranges(ranks: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0-2, 4"."""
+    ranks = sorted(ranks)
+    consecutive = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in consecutive]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs[:6])
+    if more := sum(map(len, runs[6:])):
+        text += f" and {more} more"
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import copy
 import functools
 import logging
@@ -11,7 +12,6 @@ import weakref
 from collections.abc import (
     Awaitable,
     Callable,
-    Collection,
     Generator,
     Iterable,
     Iterator,
@@ -23,20 +23,22 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import numpy as np
 from torch import Tensor
 
-from controller import waiting
-from controller.call import context
-from controller.call.pending import Call
+from controller.call.call import Call, abandon, cancel
 from controller.call.spec import FutureArgument
-from controller.call.submit import cancel_all
+from controller.call.submit import noted
+from controller.control import waiting
+from controller.control.caller import CALLER, calling
+from controller.control.graph import are_done, when_done
+from controller.control.order import FIRST, LAST
+from controller.control.pool import POOL, Kind
+from controller.control.thread import CONTROL
+from controller.control.waiting import EPISODES, Wait
 from controller.errors import WorkerTimeoutError
-from controller.scheduling import faults
-from controller.scheduling.outages import outages_of
-from controller.scheduling.threads import CALLBACKS, TIDIER
+from controller.scheduling.blockers import running_ranks
 from controller.transport.batch import StoredBatch
 from controller.transport.packet import pickling
 from controller.transport.store import PROCESS_STORE, Store
 from controller.transport.values import Result
-from controller.waiting import are_done, when_done
 from dataproto import DataProto, DataProtoError, Metrics, transit
 from dataproto.transit import Key, key_list, whole_number
 
@@ -95,7 +97,8 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
     def get(self, timeout: float | None = None) -> T:
         """What the blocking call would return.
 
-        After `timeout` seconds this raises `WorkerTimeoutError`, and the call goes on.
+        After `timeout` seconds this raises `WorkerTimeoutError`. The call goes on, but closing its
+        group no longer waits for it.
         """
         return self._result(timeout).fetch()
 
@@ -125,35 +128,30 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
                 given += 1
                 yield rows, DataProtoFuture(result, store=self._store)
                 continue
-            news = waiting.Signal()
-            call.watch(news.set, on_progress=True)
-            try:
-                if given == len(call.finished):
-                    waiting.refuse_to_block("as_completed()")
-                    context.refuse_deadlock([[call]])
-                    check_backends([call])
-                    waiting.wait_for([[news]], 1, None, about=waiting.Wait(lambda: [call]))
-            finally:
-                call.unwatch(news.set)
+            waiting.refuse_to_block("as_completed()")
+            news = call.news()
+            if given == len(call.finished) and not call.is_done:
+                Wait([[news]], about=lambda: [[call]]).block()
         if call.has_failed:
             self._result()
 
     def add_done_callback(self: Future, fn: Callable[[Future], object]) -> None:
         """Call `fn(future)` when it is done, has failed or is cancelled; at once if it already is.
 
-        Callbacks run one after another on a thread of their own. What they raise is logged.
+        Callbacks run one after another, on a thread of the library's. What they raise is logged.
         """
 
         def run() -> None:
             try:
-                fn(self)
+                with calling(is_callback=True):
+                    fn(self)
             except Exception:
                 _log.exception("A callback of %r raised.", self)
 
         if self.done():
             run()
         else:
-            when_done(self._calls, lambda: CALLBACKS.run(run))
+            when_done(self._calls, lambda: POOL.run(run, Kind.CALLBACK, LAST))
 
     def cancel(self, running: bool = False) -> bool:
         """Drop what has not been sent, and return whether there was any.
@@ -162,12 +160,11 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
         `concurrent.futures.CancelledError`. A derived future cancels the calls that it is made of,
         but for those that another pending call needs.
 
-        With `running`, a queue call is cancelled even if all its pieces have been sent. Its async
-        pieces that are running get `asyncio.CancelledError`, so an engine can abort them.
+        With `running`, a queue call is cancelled even if all its pieces have been sent. An async
+        piece that is running on one worker gets `asyncio.CancelledError`, so an engine can abort
+        it. Anything else runs to its end. Cancelling an `await` of the future does the same.
         """
-        if self._call is not None:
-            return self._call.cancel(running)
-        return cancel_all(self._calls, running)
+        return cancel(self._calls, running, spares=self._call is None)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._get_async().__await__()
@@ -258,6 +255,10 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
             "or pass its get()."
         )
 
+    def __del__(self) -> None:
+        if self._call is not None:
+            self._call.has_future = False
+
     def __repr__(self) -> str:
         methods = ", ".join(dict.fromkeys(call.spec.method for call in self._calls))
         state = "done" if self.done() else "running"
@@ -282,33 +283,44 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
         return [call for call in dict.fromkeys(calls) if call.has_failed or not call.is_done]
 
     async def _get_async(self) -> T:
-        calls, is_an_episodes = self._calls, waiting.is_on_episode_loop()
-        if not are_done(calls):
-            context.refuse_deadlock([calls])
-            check_backends(calls)
-            # Local workers need a thread. For an episode, the driver lends its own.
-            if is_an_episodes or all(call.scheduler.group.has_processes for call in calls):
-                await waiting.done(calls)
-        if is_an_episodes:
-            if self._call is not None and self._call.is_quick_to_read():
-                return self._call.result().fetch()
-            for call in calls:
-                call.raise_if_failed()
-        return await asyncio.to_thread(self.get)
+        calls, is_an_episodes = self._calls, EPISODES.is_current()
+        try:
+            if not are_done(calls):
+                if is_an_episodes or all(call.scheduler.group.has_processes for call in calls):
+                    await Wait([calls]).suspend()
+                else:  # Local workers need a thread. For an episode, the driver lends its own.
+                    return await asyncio.to_thread(self.get)
+        except asyncio.CancelledError:
+            # An episode that is ending decides for itself which of its calls to cancel.
+            if (episode := CALLER.get().episode) is None or not episode.is_ending:
+                abandon(calls)
+            raise
+        if any(call.has_failed for call in calls) or (self._call and self._call.is_quick_to_read()):
+            return self._read().fetch()
+        read = functools.partial(contextvars.copy_context().run, self.get)
+        return await asyncio.wrap_future(POOL.submit(read, Kind.OWN, FIRST))
 
     def _result(self, timeout: float | None = None) -> Result:
         """Wait for it, on a user's behalf."""
         calls = self._calls
-        if waiting.is_on_episode_loop():  # Even if it is done, or timing would decide this.
+        if EPISODES.is_current():  # Even if it is done, or timing would decide this.
             waiting.refuse_to_block("get()")
         if not are_done(calls):
-            wait_for_calls([calls], 1, timeout)
+            waiting.refuse_to_block("waiting for a future")
+            Wait([calls]).block(timeout)
             if not are_done(calls):
-                raise _still_running(next(call for call in calls if not call.is_done), timeout or 0)
+                abandon(calls, cancels=False)
+                raise CONTROL.ask(_still_running, calls, timeout or 0)
+        return self._read()
+
+    def _read(self) -> Result:
         try:
             return self._finished_result()
         except Exception as error:
-            acknowledge(error)
+            for call in self._calls:  # Of several that have failed, the first stands for all.
+                if call.has_failed:
+                    call.claim()
+            noted(error)
             raise
 
     def _finished_result(self) -> Result:
@@ -351,7 +363,7 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
         if self.done():
             tidy()
         else:
-            when_done(self._calls, lambda: TIDIER.run(tidy))
+            when_done(self._calls, lambda: POOL.run(tidy))
 
 
 def wait(
@@ -371,26 +383,13 @@ def wait(
         raise DataProtoError("wait takes futures, such as group.method.submit(...) returns.")
     if given and count > len(given):
         raise DataProtoError(f"Cannot wait for {count} of {len(given)} futures.")
-    if given and sum(future.done() for future in given) < count:
-        if timeout is None:
-            wait_for_calls([future._calls for future in given], count, None)
-        elif timeout > 0:  # It ends by itself, whatever the calls wait for.
-            _wait([future._calls for future in given], count, timeout)
+    if given and sum(future.done() for future in given) < count and timeout != 0:
+        waiting.refuse_to_block("waiting for a future")
+        # With a timeout it ends by itself, whatever the calls wait for.
+        with calling(holds=CALLER.get().holds if timeout is None else ()):
+            Wait([future._calls for future in given], count).block(timeout)
     states = [(future, future.done()) for future in given]
     return [f for f, is_done in states if is_done], [f for f, is_done in states if not is_done]
-
-
-def wait_for_calls(each: Collection[Sequence[Any]], count: int, timeout: float | None) -> None:
-    """Wait for `count` of the collections of calls, unless only the waiter could end that."""
-    context.refuse_deadlock(each, count)
-    _wait(each, count, timeout)
-
-
-def acknowledge(error: BaseException) -> None:
-    """The error is being raised to a user. What an episode gets, its stream will raise."""
-    for outage in outages_of(error) if context.episode.get() is None else ():
-        if (scheduler := outage.scheduler) is not None and not outage.is_dealt_with:
-            scheduler.ask(scheduler.schedule.acknowledge, outage)
 
 
 def length_of(future: DataProtoFuture[Any]) -> int:
@@ -427,21 +426,11 @@ def _tidy(reference: weakref.ref[DataProtoFuture[Any]]) -> None:
             future._derive(only_if_stored)
 
 
-def _wait(each: Collection[Sequence[Call]], count: int, timeout: float | None) -> None:
-    waiting.refuse_to_block("waiting for a future")
-    check_backends(call for calls in each for call in calls)
-    waiting.wait_for(each, count, timeout)
-
-
-def check_backends(calls: Iterable[Call]) -> None:
-    for scheduler in {call.scheduler for call in calls if not call.is_done}:
-        scheduler.backend.check()
-
-
-def _still_running(call: Call, seconds: float) -> WorkerTimeoutError:
-    method, scheduler = call.spec.method, call.scheduler
-    advice = "The call goes on, and get() can be tried again."
-    if ranks := scheduler.ask(scheduler.schedule.running_ranks, call):
-        return faults.timed_out(method, ranks, seconds, advice)
-    message = f"{method} still waits for earlier calls after {seconds:g} s. {advice}"
-    return WorkerTimeoutError(message, (), method)
+def _still_running(calls: Sequence[Call], seconds: float) -> WorkerTimeoutError:
+    call = next((each for each in calls if not each.is_done), calls[0])
+    ranks = running_ranks(call.scheduler.schedule, call.state) if call.state else []
+    message = (
+        f"After {seconds:g} s, {call.spec.method} {call.blockers().state}. The call goes on, and "
+        "get() can be tried again."
+    )
+    return WorkerTimeoutError(message, ranks, call.spec.method)

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 from controller.backends.protocol import Placement
-from controller.call.spec import CallSpec
-from controller.dispatch.mode import Options
+from controller.call.runtime import CLOSE_TIMEOUT, START_TIMEOUT, Role, Runtime, amount, registered
+from controller.diagnosis import watchdog
 from controller.method import Method
-from controller.runtime import CLOSE_TIMEOUT, START_TIMEOUT, Role, Runtime, amount, registered
 from controller.worker import Worker
 from dataproto import DataProtoError
 from dataproto.transit import whole_number
@@ -28,14 +27,20 @@ class WorkerGroup(Generic[W]):
 
     Args:
         cls: A subclass of `Worker`.
-        size: The number of workers.
+        size: The number of workers. With `replicas`, that of each replica.
+        replicas: How many independent copies of a group of `size` to start, such as of a
+            tensor-parallel engine. Each has its own ranks and `MASTER_PORT`, and lies on one node
+            if it fits. A piece, a session or a shard goes to all ranks of one replica, and the
+            result of its rank 0 counts. A replica fails alone, and is replaced as a whole.
         args: Positional arguments for each worker's constructor.
         kwargs: Keyword arguments for it.
         backend: "ray" uses the running Ray, or `RAY_ADDRESS`, or else starts one on loopback. On
             "local" the workers run one after another in the caller's thread.
-        cpus: CPUs to reserve for each worker.
-        gpus: GPUs to reserve for each worker: a whole number, or a fraction of one.
-        timeout: The seconds that a call may run.
+        cpus: CPUs to reserve for each worker. Ray gives torch as many threads, or one with none.
+        gpus: GPUs to reserve for each worker: a whole number, or a fraction of one. A worker sees
+            only those, and with 0 it sees none.
+        timeout: The seconds that a call may run, not counting its wait behind other calls. A call
+            with `overlap` has no limit.
         start_timeout: The seconds to wait for resources, and as many again for the constructors.
     """
 
@@ -44,6 +49,7 @@ class WorkerGroup(Generic[W]):
         cls: type[W],
         size: int,
         *,
+        replicas: int | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         backend: BackendName = "ray",
@@ -56,40 +62,70 @@ class WorkerGroup(Generic[W]):
         if taken := sorted(registered(role.cls).keys() & set(dir(WorkerGroup))):
             raise DataProtoError(f"Rename the registered methods {taken}: a group has its own.")
         size = whole_number("size", size, 1)
-        placement = Placement(size, amount("cpus", cpus or 0), amount("gpus", gpus))
-        self._open(Runtime({"": role}, placement, backend, timeout, start_timeout), {"": ""})
+        replicas = None if replicas is None else whole_number("replicas", replicas, 1)
+        cpus, gpus = amount("cpus", cpus or 0), amount("gpus", gpus)
+        placement = Placement(size, cpus, gpus, is_replica=replicas is not None)
+        watchdog.start()
+        runtime = Runtime({"": role}, placement, backend, timeout, start_timeout, None, replicas)
+        self._open(runtime, {"": ""})
 
     @property
     def world_size(self) -> int:
-        """The number of workers."""
-        return self._runtime.placement.size
+        """The number of workers, of all replicas together."""
+        return self._runtime.scheduler.world_size
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas. A group that was made without `replicas` is one."""
+        return self.world_size // self._runtime.scheduler.group.size
 
     @property
     def workers(self) -> list[Any]:
         """By rank: Ray's actor handles, or on the local backend the workers themselves."""
-        return self._runtime.scheduler.backend.workers
+        return [*map(self._runtime.scheduler.backend.worker, range(self.world_size))]
 
     def restart(self) -> None:
         """End the workers, hung or not, and build new ones from the same arguments.
 
-        The last successful call of each method with `replay=True` is then repeated. So is one
-        that the group's failure kept from running.
+        Unfinished calls fail. Before anything else, the new workers repeat the `replay=True` calls.
+        That includes one that the group's failure kept from running. If one had begun, calls that
+        need its state raise until it is made again.
         """
-        self._runtime.restart(self)
+        self._runtime.restart()
+
+    def resize(self, replicas: int) -> None:
+        """Add or remove replicas while the others go on, and return when there are that many.
+
+        New replicas run their constructors and the `replay=True` calls before they serve. If they
+        cannot, this raises and the group is as it was. To shrink, the highest-numbered replicas
+        take no new work, finish what they have, and exit. Another thread may call this while a
+        stream runs.
+        """
+        self._runtime.resize(whole_number("replicas", replicas, 1))
 
     def close(self, timeout: float = CLOSE_TIMEOUT) -> None:
-        """End the workers and free what they reserved. Unfinished calls fail.
+        """Finish the work, end the workers, and free what they reserved.
 
-        An idle worker exits as a Python program does, and is killed if that takes more than
-        `timeout` seconds. A busy worker is killed at once.
+        Sessions end and pieces are cancelled, but for those of stateful sessions and those whose
+        results an ordinary call needs. This waits for the other calls, and for each worker to exit
+        as a Python program does. It does not wait for a call with `overlap`, or for one whose
+        `get(timeout)` or `await` was given up.
+
+        Raises:
+            WorkerTimeoutError: It had to kill something after `timeout` seconds.
+            WorkerError: A call has failed, and nobody has read its future.
         """
         self._runtime.close(amount("timeout", timeout))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._runtime.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # `sys.exit(0)` and the end of a generator are no failures, so the work is finished.
+        is_clean = isinstance(error, GeneratorExit) or (
+            isinstance(error, SystemExit) and not error.code
+        )
+        self._runtime.close(leaving=None if is_clean else error)
 
     def __getattr__(self, name: str) -> Method[..., Any]:
         methods = vars(self).get("_methods", {})
@@ -103,16 +139,13 @@ class WorkerGroup(Generic[W]):
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._methods]
 
-    def _spec(self, role: str, name: str, options: Options) -> CallSpec:
-        return CallSpec.of(role, name, options, is_async=self._runtime.member(role, name).is_async)
-
     def _open(self, runtime: Runtime, prefixes: Mapping[str, str]) -> None:
         """Offer the methods of the roles in `prefixes`, each under its role's prefix."""
         self._runtime = runtime
         self._methods = {
-            prefix + name: self._spec(role, name, options)
-            for role, prefix in prefixes.items()
-            for name, options in registered(runtime.roles[role].cls).items()
+            prefixes[spec.rules.role or ""] + spec.method: spec
+            for spec in runtime.specs
+            if spec.rules.role in prefixes
         }
 
 

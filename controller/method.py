@@ -6,19 +6,17 @@ import dataclasses
 import inspect
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast
 
-from controller import waiting
-from controller.call import context
-from controller.call.pending import Call
-from controller.call.spec import CallSpec, SessionSpec, mode_of
-from controller.call.submit import submit
+from controller.call.call import Call, abandon
+from controller.call.runtime import Runtime
+from controller.call.spec import mode_of
+from controller.call.submit import Hold, submit
+from controller.control import waiting
 from controller.dispatch.custom import Custom
-from controller.dispatch.mode import Execute, Mode, Options
+from controller.dispatch.mode import CallSpec, Execute, Mode, Options
 from controller.errors import WorkerError
 from controller.future import DataProtoFuture
-from controller.runtime import Runtime
-from controller.scheduling.scheduler import Scheduler
 from dataproto import DataProtoError
 from dataproto.transit import key_list
 
@@ -28,15 +26,17 @@ Returns = TypeVar("Returns")
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
 
+class Group(Protocol):
+    _runtime: Runtime
+
+
 class Method(Generic[Params, Returns]):
     """A registered method, bound to a group. Calling it calls the workers, and waits for them."""
 
-    def __init__(self, group: Any, spec: CallSpec, scheduler: Scheduler | None = None) -> None:
+    def __init__(self, group: Group, spec: CallSpec, session: Hold | None = None) -> None:
         """A group makes its methods itself."""
-        self._group, self._spec = group, spec
-        self._runtime: Runtime = group._runtime
-        self._scheduler = scheduler  # a session's, which does not outlast a restart
-        self._member = self._runtime.member(spec.role, spec.method)
+        self._group, self._spec, self._session = group, spec, session
+        self._member = group._runtime.member(spec.rules.role, spec.method)
         self.__doc__, self.__name__ = self._member.function.__doc__, spec.method
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Returns:
@@ -48,7 +48,7 @@ class Method(Generic[Params, Returns]):
         try:
             return cast(Returns, DataProtoFuture(call).get())
         except (KeyboardInterrupt, DataProtoError):  # Nobody is left to read it, if it is unsent.
-            call.cancel()
+            abandon([call])
             raise
 
     def submit(self, /, *args: Params.args, **kwargs: Params.kwargs) -> DataProtoFuture[Returns]:
@@ -65,15 +65,13 @@ class Method(Generic[Params, Returns]):
         score = verifier.score.options(retries=config.retries, timeout=config.timeout)
         ```
         """
-        old = self._spec
-        options = checked_options({**vars(old.options), **overrides}, old.is_async)
-        spec = CallSpec.of(
-            old.role, old.method, options, is_async=old.is_async, session=old.session
-        )
-        if spec.session is not None and spec.queue is None:
+        old, runtime = self._spec, self._group._runtime
+        options = checked_options({**vars(old.options), **overrides}, old.rules.is_async)
+        spec = runtime.spec(old.rules.role, old.method, options)
+        if self._session is not None and not spec.rules.slots:
             raise DataProtoError("A session's calls are a queue's. Call other modes on the group.")
-        self._runtime.expect(options)
-        return type(self)(self._group, spec, self._scheduler)
+        runtime.expect(spec)
+        return type(self)(self._group, spec, self._session)
 
     # With these, `help` and `inspect` take it for the worker's own method.
 
@@ -93,19 +91,16 @@ class Method(Generic[Params, Returns]):
 
     # Private
 
-    def _in_session(self, session: SessionSpec, scheduler: Scheduler) -> Self:
-        return type(self)(self._group, self._spec._replace(session=session), scheduler)
-
     def _submit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        spec, runtime = self._spec, self._runtime
-        if spec.session is not None and spec.session not in context.open_sessions:
+        spec, group, session = self._spec, self._group, self._session
+        if session is not None and session.is_released:
             raise DataProtoError(f"The session of {spec.method} is closed. Call it in the block.")
         shape = len(args), *kwargs
         if spec.mode.passes_arguments_on and shape not in self._member.accepted:
             self._check_signature(args, kwargs)
             self._member.accepted.add(shape)
-        scheduler, meshes = self._scheduler or runtime.scheduler, runtime.meshes[spec.role or ""]
-        return submit(scheduler, spec, {**dict(enumerate(args)), **kwargs}, self._group, meshes)
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        return submit(group._runtime.scheduler, spec, given, group, session)
 
     def _check_signature(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         signature, name = self._member.signature, self._spec.method
@@ -131,6 +126,8 @@ def checked_options(given: Mapping[str, Any], is_async: bool | None) -> Options:
         )
     if isinstance(values["priority"], bool) or not isinstance(values["priority"], numbers.Integral):
         raise DataProtoError(f"priority must be a whole number, not {values['priority']!r}.")
+    if not (isinstance(values["replay"], bool | None) or values["replay"] == "never"):
+        raise DataProtoError(f'replay must be True, False or "never", not {values["replay"]!r}.')
     for name in ("balance", "together"):
         if not isinstance(values[name], str | tuple | None):
             raise DataProtoError(f"{name} must name one column, not {values[name]!r}.")

@@ -10,13 +10,13 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal, TypedDict, Unpack, overload
 
+from controller.call.runtime import OPTIONS_MARK
 from controller.dispatch.lists import AllToAll, ByRank, OneToAll, Unnamed
 from controller.dispatch.mode import Execute, Mode
 from controller.dispatch.queue import Fallback, Queue
 from controller.dispatch.rows import RowsToBatch, RowsToList
 from controller.dispatch.weights import JoinWeights
 from controller.method import checked_options
-from controller.runtime import OPTIONS_MARK
 from controller.signatures import (
     ReturnsFuture,
     ReturnsList,
@@ -97,7 +97,8 @@ class _Keywords(TypedDict, total=False):
     together: Key | None
     pad_values: Mapping[Key, Any] | None
     totals: Iterable[Key] | None
-    replay: bool
+    replay: bool | Literal["never"] | None
+    overlap: bool
     priority: int
 
 
@@ -172,7 +173,8 @@ def register(
     together: Key | None = None,
     pad_values: Mapping[Key, Any] | None = None,
     totals: Iterable[Key] | None = None,
-    replay: bool = False,
+    replay: bool | Literal["never"] | None = None,
+    overlap: bool = False,
     priority: int = 0,
 ) -> Any:
     """Make a worker's method callable on its group.
@@ -198,8 +200,14 @@ def register(
         together: Rows with one value in this column go to one rank or piece.
         pad_values: Results of different widths are right-padded with these values when joined.
         totals: Columns whose sum over the whole call the method can read with `data.total`.
-        replay: The method sets a worker's state, as loading weights does. Later pieces wait for it
-            and fail if it fails, and a new worker repeats its last successful call.
+        replay: True if the method sets a worker's state, as loading weights does. It then waits
+            for that worker's earlier pieces. If it fails, so do later pieces and calls with a
+            batch, until it succeeds. A new worker repeats its last call, and also earlier ones with
+            tensors of other names, such as buckets. False if it sets no state. "never" if the
+            state cannot be repeated, so that losing a worker breaks the group. A group that can
+            replace workers needs one of the three for each method with no batch that returns None
+            or takes tensors.
+        overlap: Later work may start while this async method runs, as for one that serves for good.
         priority: The call overtakes the unsent queue calls and open sessions of a lower priority.
     """
     options = checked_options(dict(locals()), is_async=None)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from controller.transport.messages import Timing
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Track:
     """A group or the driver, as a trace shows it. A group has a row for each rank."""
 
     name: str
-    size: int
+    size: int  # the most ranks that it has had
 
 
 DRIVER = Track("driver", 2)

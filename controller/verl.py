@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from controller.backends.protocol import Placement
+from controller.call.runtime import START_TIMEOUT, Role, Runtime
+from controller.call.submit import check
+from controller.diagnosis import watchdog
 from controller.dispatch.custom import Custom
 from controller.dispatch.mode import Execute, Options
 from controller.dispatch.rows import RowsToBatch
 from controller.group import BackendName, WorkerGroup, worker_class
 from controller.method import Method
 from controller.registration import Dispatch
-from controller.runtime import START_TIMEOUT, Role, Runtime
 from dataproto import DataProtoError
 from dataproto.transit import whole_number
 
@@ -132,6 +134,7 @@ class RayWorkerGroup(WorkerGroup[Any]):
             )
         if use_gpu is False:
             placement = replace(placement, gpus=0)
+        watchdog.start()
         runtime = Runtime(roles, placement, backend, timeout, start_timeout, worker_env)
         self._open(runtime, {name: f"{name}_" if name else "" for name in roles})
 
@@ -172,7 +175,7 @@ class RayWorkerGroup(WorkerGroup[Any]):
     def _open(self, runtime: Runtime, prefixes: Mapping[str, str]) -> None:
         super()._open(runtime, prefixes)
         self._prefixes = prefixes
-        for name in self._methods.keys() & {"close", "restart"}:  # verl's groups have neither.
+        for name in self._methods.keys() & {"close", "resize", "restart"}:  # verl's have none.
             setattr(self, name, Method(self, self._methods[name]))
 
     def _find(self, method_name: str) -> tuple[str, str]:
@@ -188,12 +191,12 @@ class RayWorkerGroup(WorkerGroup[Any]):
         raise DataProtoError(f"The workers have no method {method_name!r}.")
 
     def _any_method(self, method_name: str, options: Options) -> Method[..., Any]:
-        return Method(self, self._spec(*self._find(method_name), options))
+        return Method(self, self._runtime.spec(*self._find(method_name), options))
 
     def _direct(self, rank: int, method_name: str) -> Callable[..., Any]:
         role, name = self._find(method_name)
         scheduler = self._runtime.scheduler
-        scheduler.check(name)
+        check(scheduler, name)
         return scheduler.backend.direct(rank, role, name)
 
 

@@ -10,13 +10,17 @@ from typing import Any, Self
 from dataproto import DataProtoError
 from dataproto.transit import recording_as, whole_number
 
-_acting_as: ContextVar[tuple[int, int]] = ContextVar("acting_as")
+_VARIABLES = {"RANK": 0, "WORLD_SIZE": 1, "DATAPROTO_REPLICA": 0}  # with their defaults
+_acting_as: ContextVar[tuple[int, int, int]] = ContextVar("acting_as")
 
 
 @contextmanager
 def acting_as(rank: int, world_size: int) -> Iterator[None]:
-    """Workers that this thread builds in the block, and metrics that it records, are `rank`'s."""
-    token = _acting_as.set((rank, world_size))
+    """Workers that this thread builds in the block, and metrics that it records, are `rank`'s.
+
+    `rank` counts all the workers of the group, and `world_size` those of one replica.
+    """
+    token = _acting_as.set((rank % world_size, world_size, rank // world_size))
     try:
         with recording_as(rank):
             yield
@@ -30,17 +34,20 @@ class Worker:
     Attributes:
         rank: This worker's number in its group, from 0. It is set before `__init__` runs.
         world_size: The number of workers in the group.
+        replica: In a group with `replicas`, the number of this worker's. `rank` and `world_size`
+            are then those within the replica. In any other group it is 0.
     """
 
     rank: int
     world_size: int
+    replica: int
     _meshes: dict[str, tuple[int, bool]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         worker = super().__new__(cls)
-        in_process = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        rank, world_size = _acting_as.get(in_process)
-        vars(worker).update(rank=rank, world_size=world_size, _meshes={})
+        in_process = (int(os.environ.get(name, default)) for name, default in _VARIABLES.items())
+        rank, world_size, replica = _acting_as.get(None) or in_process
+        vars(worker).update(rank=rank, world_size=world_size, replica=replica, _meshes={})
         return worker
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from controller.runtime import Runtime
+from controller.call.runtime import Runtime
 
 settings.register_profile(
     "seeded",
@@ -42,16 +42,16 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Keep `-m "not ray"` quick: a test without that mark may start no group on Ray."""
-    start = Runtime._start
+    start = Runtime.restart
 
     def start_if_local(runtime):
-        if runtime._group.has_processes:
+        if runtime.scheduler.group.has_processes:
             pytest.fail("This test starts a group on Ray. Mark it @pytest.mark.ray.")
         start(runtime)
 
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("ray"):
-            patch.setattr(Runtime, "_start", start_if_local)
+            patch.setattr(Runtime, "restart", start_if_local)
         return (yield)
 
 

@@ -2,38 +2,43 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import io
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from controller.backends import stacks
-from controller.backends.loop import LoopThread
+from controller.backends.worker_loop import WorkerLoop
 from controller.transport.inbox import Inbox
 from controller.transport.messages import Cause, Envelope, Failure, Reply, Timing
 from controller.transport.packet import Packed, detached, pack, size_of
 from controller.transport.reads import LastGathered
 from controller.worker import Worker
 
-# The body, then the reply. Ray stores them in this order, so a reply vouches for its body.
-# A body that is absent, or rides in the reply, is empty bytes, which Ray stores quicker than None.
-Served = tuple[Packed, Packed]
-Meshes = dict[str, tuple[int, bool]]
-
 # Anything else is the method's failure. Torch's `CheckpointException`, for one, is no `Exception`.
 _INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 
-_NESTED_LOOP = ("from a running event loop", "loop is already running", "another loop is running")
 _NESTED_LOOP_ADVICE = (
     ". On Ray, a class with any `async def` runs all of its methods on an event loop. Make this "
     "method `async def` and await the coroutine, or await `asyncio.to_thread(function)` for a "
     "function that runs a loop of its own."
 )
+
+
+class Served(NamedTuple):
+    """Ray stores the body before the reply, so a reply vouches for its body."""
+
+    body: Packed  # Empty bytes if there is none, or it rides in the reply.
+    reply: Packed
+    has_failed: bool = False
 
 
 class Host:
@@ -46,30 +51,30 @@ class Host:
     ) -> None:
         self.workers: dict[str, Worker] = {}
         self._load_classes, self._resolve = load_classes, resolve
-        self._last_failed = -1
+        self.has_stepped = False
+        self.loop = WorkerLoop()  # for async methods, unless the backend has a loop for them
         self._last_gathered = LastGathered()
-        self._loop: LoopThread | None = None
         self._thread: int | None = None  # the one that last ran a method
         self._tasks: dict[int, asyncio.Task[Any]] = {}  # of async methods, by message
         self._cancelled: set[int] = set()
 
-    def build(self, arguments: Mapping[str, tuple[Sequence[Any], Mapping[str, Any]]]) -> Any:
-        """Construct each role's worker. Returns the meshes that each has declared."""
+    def build(self, arguments: Mapping[str, tuple[Sequence[Any], Mapping[str, Any]]]) -> None:
+        """Construct each role's worker."""
+        _watch_optimizers()
         for role, cls in self._load_classes().items():
             args, kwargs = arguments[role]
             kwargs = {key: self._resolve(value) for key, value in kwargs.items()}
             self.workers[role] = cls(*map(self._resolve, args), **kwargs)
-        return {role: worker._meshes for role, worker in self.workers.items()}
 
     def serve(self, envelope: Envelope, message: Sequence[Packed]) -> Served:
         start, inbox = time.time(), None
         try:
-            inbox = Inbox(message, self._last_gathered)
+            inbox = Inbox(message, self._last_gathered, envelope.failed_tries)
             return self._answer(envelope, inbox, self._run(envelope, inbox), start)
         except _INTERRUPTS:
             raise
         except BaseException as error:
-            return self._failure(envelope, inbox, error, start)
+            return self._failure(inbox, error, start)
         finally:
             self._cancelled.discard(envelope.number)
 
@@ -77,29 +82,29 @@ class Host:
         """The chunks and then the reply. Each must be stored before the next is asked for."""
         start, inbox = time.time(), None
         try:
-            inbox = Inbox(message, self._last_gathered)
+            inbox = Inbox(message, self._last_gathered, envelope.failed_tries)
             yield from inbox.chunks(self._run(envelope, inbox))
-            _, reply = self._answer(envelope, inbox, None, start)
+            reply = self._answer(envelope, inbox, None, start).reply
         except _INTERRUPTS:
             raise
         except BaseException as error:
-            _, reply = self._failure(envelope, inbox, error, start)
+            reply = self._failure(inbox, error, start).reply
         yield reply
 
     async def serve_async(self, envelope: Envelope, message: Sequence[Packed]) -> Served:
         start, inbox = time.time(), None
         try:
-            inbox = Inbox(message, self._last_gathered)
-            result = self._begin(envelope, inbox)
+            inbox = Inbox(message, self._last_gathered, envelope.failed_tries)
+            result = self._begin(inbox)
             if inspect.isawaitable(result):
                 result = await self._await(envelope.number, result, inbox)
-            body, reply = self._answer(envelope, inbox, result, start)
+            body, reply, _ = self._answer(envelope, inbox, result, start)
             # The next call may change the worker's memory before Ray has stored this answer.
-            return detached(body), detached(reply)
+            return Served(detached(body), detached(reply))
         except _INTERRUPTS:
             raise
         except BaseException as error:
-            return self._failure(envelope, inbox, error, start)
+            return self._failure(inbox, error, start)
         finally:
             self._cancelled.discard(envelope.number)
 
@@ -124,29 +129,20 @@ class Host:
 
     def close(self, seconds: float) -> None:
         """Free the workers, which closes their files. Their tasks get `seconds` to end."""
-        if loop := self._loop:
-            self._loop = None
-            loop.close(seconds)
+        self.loop.close(seconds)
         # A worker that is in a cycle, or that someone still holds, is not freed yet.
         for worker in self.workers.values() if seconds else ():
             flush([*vars(worker).values()])
         self.workers.clear()
 
     def _run(self, envelope: Envelope, inbox: Inbox) -> Any:
-        result = self._begin(envelope, inbox)
+        result = self._begin(inbox)
         if not inspect.isawaitable(result):
             return result
-        self._loop = self._loop or LoopThread()
-        return self._loop.run(self._await(envelope.number, result, inbox))
+        return self.loop.run(self._await(envelope.number, result, inbox))
 
-    def _begin(self, envelope: Envelope, inbox: Inbox) -> Any:
+    def _begin(self, inbox: Inbox) -> Any:
         self._thread = threading.get_ident()
-        has_unsettled = envelope.settled is not None and self._last_failed > envelope.settled
-        if has_unsettled and _is_in_process_group():
-            raise RuntimeError(
-                "This call was sent before an earlier one failed on this rank. It was not run, as "
-                "its collectives could have been paired with the other ranks' earlier ones."
-            )
         arguments = inbox.arguments()
         args = [self._resolve(v) for place, v in arguments.items() if isinstance(place, int)]
         kwargs = {k: self._resolve(v) for k, v in arguments.items() if isinstance(k, str)}
@@ -172,25 +168,42 @@ class Host:
         header, body = inbox.answer(result if envelope.is_collected else None)
         timing = _timing(inbox, start, body)
         if isinstance(body, bytes):
-            return b"", _packed(Reply(header, body, _is_in_process_group(), timing))
-        return body, _packed(Reply(header, None, _is_in_process_group(), timing))
+            return Served(b"", self._packed(Reply(header, body, timing=timing), start))
+        return Served(body, self._packed(Reply(header, timing=timing), start))
 
-    def _failure(
-        self, envelope: Envelope, inbox: Inbox | None, error: BaseException, start: float
-    ) -> Served:
-        if envelope.settled is not None:
-            self._last_failed = max(self._last_failed, envelope.number)
+    def _failure(self, inbox: Inbox | None, error: BaseException, start: float) -> Served:
         cause, summary, packed = Cause.TIMED_OUT, str(error), None
         if not isinstance(error, _CancelledAtTimeout):
             cause, summary = Cause.RAISED, f"{type(error).__name__}: {error}"
-            if isinstance(error, RuntimeError) and any(each in summary for each in _NESTED_LOOP):
-                summary += _NESTED_LOOP_ADVICE
+            summary += _NESTED_LOOP_ADVICE * _is_from_a_nested_loop(error)
             with contextlib.suppress(Exception):  # The traceback still tells what it was.
                 packed = pack(error, self_contained=True)
         text = "".join(traceback.format_exception(error))
         failure = Failure(cause, summary, text, packed, bool(inbox and inbox.written()))
         timing = None if inbox is None else _timing(inbox, start, b"")
-        return b"", _packed(Reply(failure, None, _is_in_process_group(), timing))
+        return Served(b"", self._packed(Reply(failure, timing=timing), start), has_failed=True)
+
+    def _packed(self, reply: Reply, start: float) -> Packed:
+        in_process_group = (
+            dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        )
+        facts = in_process_group, self.has_stepped, time.time() - start
+        return pack((reply.result, reply.small_body, *facts, reply.timing))
+
+
+# On the local backend, the host whose turn it is. On Ray, the one host of the process.
+serving: ContextVar[Host] = ContextVar("serving")
+only_host: list[Host] = []
+
+
+def _note_a_step(*ignored: object) -> None:
+    for host in only_host or filter(None, [serving.get(None)]):
+        host.has_stepped = True
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_note_a_step)
 
 
 def flush(objects: Iterable[Any]) -> None:
@@ -218,15 +231,15 @@ async def _within_timeout(result: Awaitable[Any], inbox: Inbox) -> Any:
         raise
 
 
-def _packed(reply: Reply) -> Packed:
-    return pack(tuple(reply))
-
-
 def _timing(inbox: Inbox, start: float, body: Packed) -> Timing | None:
     if not inbox.request.is_traced:
         return None
     return Timing(start, time.time(), inbox.rows, inbox.bytes, size_of(body) + inbox.chunk_bytes)
 
 
-def _is_in_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def _is_from_a_nested_loop(error: BaseException) -> bool:
+    """Whether `asyncio.run` or `run_until_complete` has refused to run inside a running loop."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_asyncios = frame.f_globals.get("__name__") in ("asyncio.runners", "asyncio.base_events")
+    is_a_start = frame.f_code.co_name in ("run", "_check_running")
+    return isinstance(error, RuntimeError) and is_asyncios and is_a_start

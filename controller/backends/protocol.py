@@ -1,15 +1,12 @@
 """What a group needs of the place where its workers run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from controller.transport.messages import Envelope, Failure
+from controller.transport.messages import Envelope, Failure, Message
 from controller.transport.packet import Packed
 from controller.transport.store import Handle, Node, Store
-
-# Gets a packed `Reply` and the handle of its body; or a `Failure`, if the worker could not reply.
-OnReply = Callable[[Packed | Failure, Handle], None]
 
 
 @dataclass(eq=False)
@@ -21,55 +18,80 @@ class Placement:
     gpus: float = 0
     per_node: Sequence[int] | None = None  # None leaves the layout to Ray.
     shares: int = 1  # how many groups divide each worker's resources
+    is_replica: bool = False  # The group has any number of these, each on one node if it fits.
+
+
+class Whereabouts(NamedTuple):
+    node: Node = None
+    address: str = ""
+    pid: int | None = None  # None until the process has started
+
+
+class Reports(Protocol):
+    """What a backend tells of its messages, on the control thread."""
+
+    def answered(self, rank: int, number: int, reply: Packed | Failure, body: Handle) -> None:
+        """`reply` is a packed `Reply`; or a `Failure`, if the worker could not make one."""
+
+    def handed_back(self, rank: int, numbers: Sequence[int]) -> None:
+        """The rank will not begin these pieces of its bundle."""
+
+    def died(self, ranks: Sequence[int], begun: Collection[int], details: str) -> None:
+        """As `Schedule.died`."""
 
 
 class Backend(Protocol):
+    """The first part is for any thread. The second is for the control thread, and never waits."""
+
     store: Store
-    # While `start` waits, the words that follow "waiting for". Any thread may read them.
-    waiting_for: str | None
+    reports: Reports
+    nodes: Set[Node]  # those of its workers
+    waiting_for: str | None  # during a start, the words that follow "waiting for"
+    takes_bundles: bool
 
-    # These three are by rank, follow replacements, and may be read by any thread.
-    nodes: Sequence[Node]
-    pids: Sequence[int | None]  # None until the process has started
-    addresses: Sequence[str]  # of the nodes; empty until the process has been placed
+    def prepare(self) -> None:
+        """Before all ranks are started, in the caller's thread."""
 
-    @property
-    def workers(self) -> list[Any]: ...
+    def worker(self, rank: int) -> Any:
+        """What `WorkerGroup.workers` has for it."""
 
-    def start(self, classes: Mapping[str, type], seconds: float) -> None:
-        """Start a `Host` for each rank, within `seconds`. It can build the classes, by role."""
+    def whereabouts(self, rank: int) -> Whereabouts: ...
 
-    def send(
-        self, rank: int, envelope: Envelope, message: Sequence[Handle], on_reply: OnReply
-    ) -> None:
-        """Have a rank serve a message, after those sent before. This never waits."""
+    def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
+        """A method of one worker, called in the backend's own way and not as part of a group."""
 
-    def cancel(self, rank: int, number: int) -> None:
-        """Cancel the async method of the message with that `Envelope.number`. This never waits.
+    def stacks(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
+        """Where each rank's methods are, or why that is unknown. Equal stacks are equal texts.
 
-        The message is still answered. A plain method, or one that has ended, is not affected.
+        It returns within `seconds`, and disturbs no call.
         """
 
     def check(self) -> None:
         """Raise if no reply can ever come."""
 
-    def replace(self, rank: int) -> None:
-        """End a rank's process with its descendants, and start another. This never waits."""
+    # For the control thread
 
-    def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
-        """A method of one worker, called in the backend's own way and not as part of a group."""
+    def send(
+        self, rank: int, envelope: Envelope, message: Message, is_piece: bool, overlaps: bool
+    ) -> None:
+        """Have a rank begin a message, after those sent before. It may be kept until `flush`.
 
-    def dead_ranks(self) -> list[int]: ...
-
-    def stacks(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
-        """Where each rank's methods are, or why that is unknown. Equal stacks are equal texts.
-
-        Any thread may ask. It returns within `seconds`, and disturbs no call.
+        If it `overlaps`, later messages begin while it runs.
         """
 
-    def stop(self, seconds: float) -> None:
-        """End the processes with their descendants, wait until they are gone, and free resources.
+    def flush(self) -> None: ...
 
-        A rank that owes a reply, and was not told to cancel it, is killed at once. The others get
-        `seconds` to exit as a Python program does.
+    def interrupt(self, rank: int, number: int) -> None:
+        """Cancel the async method of a message, which is still answered."""
+
+    def start(self, ranks: range, seconds: float, then: Callable[[Exception | None], None]) -> None:
+        """As `Effects.start`. Each process has a `Host` that can build the group's classes."""
+
+    def stop(
+        self, ranks: range, seconds: float, kills_busy: bool, then: Callable[[list[int]], None]
+    ) -> None:
+        """End the processes with their descendants, and free what they have reserved.
+
+        An idle one gets `seconds` to exit as a Python program does. So does one that becomes idle
+        within a moment, unless this `kills_busy`.
         """

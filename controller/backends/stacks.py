@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import itertools
 import linecache
+import re
 import sys
 import traceback
 from collections import Counter
@@ -14,11 +16,11 @@ Frame = tuple[str, int, str]  # the file, the line and the function
 Stack = Sequence[Frame]  # the outermost frame first
 
 IDLE = "It is running no method."
-_CALLERS = (
-    "controller/backends/host.py",
-    "controller/backends/ray/exiting.py",
-    "asyncio/events.py",
-    "futures/thread.py",
+_HOST = "controller/backends/host.py"
+# The files of what starts a thread, a task or a callback, before any code of a user's is reached.
+_RUNNERS = re.compile(
+    r"/(threading|selectors|concurrent/futures/\w+|(asyncio|uvloop|ray/_private)/[\w/]+"
+    r"|controller/(control/(loop|pool)|backends/(worker_loop|ray/\w+)))\.py$"
 )
 # Of coroutines and of both kinds of generator: the attributes for the frame and for what it awaits.
 _LINKS = {"cr_frame": "cr_await", "gi_frame": "gi_yieldfrom", "ag_frame": "ag_await"}
@@ -49,12 +51,19 @@ def as_text(threads: Iterable[Stack], tasks: Iterable[Stack] = ()) -> str:
     return "\n".join(parts)
 
 
+def is_in_a_method(stack: Stack) -> bool:
+    return any(file.endswith(_HOST) for file, _, _ in stack)
+
+
+def without_runners(stack: Stack) -> Stack:
+    """The stack from its first frame that is not this library's, Ray's or an event loop's."""
+    return list(itertools.dropwhile(lambda frame: _RUNNERS.search(frame[0]), stack))
+
+
 def _users_part(stack: Stack) -> Stack:
-    """What the host or the exit has called; or else what an event loop or a thread pool has."""
-    for caller in _CALLERS:
-        if ours := [index for index, (file, _, _) in enumerate(stack) if file.endswith(caller)]:
-            return stack[ours[-1] + 1 :]
-    return ()
+    """What the host has called; or else what an event loop has, such as a background task."""
+    ours = [index for index, (file, _, _) in enumerate(stack) if file.endswith(_HOST)]
+    return stack[ours[-1] + 1 :] if ours else without_runners(stack)
 
 
 def _text(stack: Stack) -> str:

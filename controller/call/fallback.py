@@ -1,16 +1,16 @@
-"""A piece with no tries left is served on the driver, on a thread of its own, by its fallback."""
+"""A piece with no tries left is served on the driver, in the pool, by its fallback."""
 
 from typing import Any
 
 from controller.call.plan import Plan
 from controller.call.result import explained
+from controller.control.caller import calling
+from controller.dispatch.queue import Queue
 from controller.errors import WorkerError, add_context
 from controller.scheduling.faults import Fault
-from controller.scheduling.order import ahead_of
-from controller.scheduling.scheduler import Answer
+from controller.scheduling.records import Answer
 from controller.transport.inbox import Arrived, Inbox
-from controller.transport.messages import Reply
-from controller.transport.outbox import Message
+from controller.transport.messages import Message, Reply
 from controller.transport.reads import LastGathered
 from controller.transport.store import Store, StoredObject
 from dataproto import DataProtoError, transit
@@ -18,13 +18,13 @@ from dataproto import DataProtoError, transit
 
 def fall_back(plan: Plan, store: Store, message: Message, fault: Fault) -> Answer:
     spec, error = plan.spec, explained(plan, fault)
-    assert spec.queue and spec.queue.fallback and isinstance(error, WorkerError)
+    assert isinstance(spec.mode, Queue) and spec.mode.fallback and isinstance(error, WorkerError)
     inbox = Inbox(store.get(message), LastGathered())
     given = (v.get() if isinstance(v, Arrived) else v for v in inbox.arguments().values())
     piece: Any = next(filter(transit.is_batch, given), None) if plan.split.sharding else None
     try:
-        with ahead_of(spec.order):
-            result = spec.queue.fallback(piece, error)
+        with calling(place=plan.order):
+            result = spec.mode.fallback(piece, error)
     except Exception as raised:
         is_from_none = raised.__suppress_context__ and raised.__cause__ is None
         if raised is not error and not is_from_none:

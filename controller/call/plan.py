@@ -1,6 +1,6 @@
-"""The second phase of a call: its tasks, serialized.
+"""A call's tasks, serialized.
 
-The caller's thread makes the plan if it can. If that needs a future's result, a planner's does.
+The caller's thread makes the plan if it can. If that needs a future's result, the pool does.
 """
 
 from __future__ import annotations
@@ -10,25 +10,26 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from controller import tracing
-from controller.call.spec import CallSpec, FutureArgument, Submitted, as_argument, leaves, mapped
-from controller.dispatch.lists import OneToAll
-from controller.dispatch.mode import Arguments, Split, each_rank
+from controller.call.scheduler import Scheduler
+from controller.call.spec import FutureArgument, Submitted, as_argument, leaves, mapped
+from controller.control.order import Order
+from controller.dispatch.lists import OneToAll, RankZero
+from controller.dispatch.mode import Arguments, CallSpec, Mode, Split, each_rank
 from controller.dispatch.queue import Queue
 from controller.dispatch.shards import declared_replicas
-from controller.scheduling.records import Replica
-from controller.scheduling.schedule import GroupSpec
-from controller.scheduling.scheduler import Scheduler
+from controller.scheduling.records import Replica, Tasks
 from controller.transport.batch import StoredBatch
-from controller.transport.messages import Place
-from controller.transport.outbox import Message, Outbox
+from controller.transport.messages import ArgumentKey
+from controller.transport.outbox import Outbox
 from controller.transport.packet import pickling
 from controller.transport.store import Lendable
-from controller.transport.values import Computed, StoredValue
+from controller.transport.values import Computed, StoredValue, tensor_names
 from controller.worker import Worker
 from dataproto import DataProto, DataProtoError, transit
 from dataproto.transit import Key
@@ -37,78 +38,106 @@ from dataproto.transit import Key
 Ask = Callable[..., Any]
 
 
-class Plan(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Plan:
+    """What it takes to read a call's answers."""
+
     spec: CallSpec
-    split: Split  # without its tasks, which are now the messages
-    messages: Sequence[Message]  # by task
+    order: Order
+    split: Split  # without its tasks, which are now messages
     outbox: Outbox  # which also reads the replies
-    has_batch: bool
-    batches: Sequence[StoredBatch]  # among its arguments, until the call has ended
+    borrowed: Sequence[weakref.ref[Lendable]]  # the inputs that it reads with `copy=False`
+    # Until the call has ended:
+    batches: Sequence[StoredBatch]  # among its arguments
     inputs: Sequence[Lendable]  # the stored data that it reads
-    borrowed: Sequence[weakref.ref[Lendable]]  # those that it reads in place, with `copy=False`
-    context: Context | None  # the caller's, until the call has ended
+    context: Context | None  # the caller's
 
 
-def needs_nothing_more(submitted: Submitted) -> bool:
-    """Whether it can be planned without waiting."""
-    return not submitted.futures and _is_declared(submitted.spec.mode.mesh, submitted)
+def is_declared(spec: CallSpec, scheduler: Scheduler) -> bool:
+    """Whether the driver knows the mesh that the call needs, if any."""
+    mesh = spec.mode.mesh
+    return mesh is None or all(mesh in each for each in scheduler.meshes.get(spec.rules.role, [{}]))
 
 
-def plan(submitted: Submitted, scheduler: Scheduler, ask: Ask) -> Plan:
+def plan(
+    spec: CallSpec, order: Order, submitted: Submitted, scheduler: Scheduler, ask: Ask
+) -> tuple[Plan, Tasks]:
     """Of a call whose futures are done. No message is sent, so a failure here reaches no rank."""
-    spec, options, backend = submitted.spec, submitted.spec.options, scheduler.backend
-    planner = Planner(submitted, scheduler.group.size, ask)
+    options, rules, group, backend = spec.options, spec.rules, scheduler.group, scheduler.backend
+    planner = _Planner(spec, order, submitted, scheduler, ask)
     arguments, split = planner.split()
-    if split.pieces:  # Any worker may get any of them.
-        nodes = [set(backend.nodes)] * len(split.tasks)
-    else:
-        nodes = [{backend.nodes[rank] for rank in replica.ranks} for replica in split.replicas]
+    nodes = [backend.nodes] * len(split.tasks)  # Any worker may get any piece.
+    if len(backend.nodes) > 1 and not rules.slots:
+        nodes = [{backend.whereabouts(rank).node for rank in each.ranks} for each in split.replicas]
     outbox = Outbox(backend.store)
     with pickling(f"An argument of {spec.method}"):
         messages = outbox.messages(
             split.tasks,
             nodes,
-            role=spec.role,
+            role=rules.role,
             method=spec.function or spec.method,
             borrow=not options.copy,
             as_futures=() if options.materialize_futures else _places_of_futures(submitted),
-            timeout=_piece_timeout(spec, scheduler.group),
+            timeout=(rules.timeout or group.timeout)
+            if rules.slots and group.has_processes
+            else None,
             is_traced=tracing.is_on(),
             returns_weights=spec.mode.returns_weights,
             info=split.info,
         )
 
-    batches = _batches(arguments)
+    given = leaves(arguments)
+    batches = [each for each in given if isinstance(each, StoredBatch)]
+    if rules.slots:
+        is_small = all(type(each) is bytes for message in messages for each in message)
+        replicas = split.replicas if rules.mesh else ()
+        tasks = Tasks(messages, replicas, split.pieces, bool(batches), is_small=is_small)
+    else:
+        tasks = _ordinary_tasks(
+            Tasks(messages, split.replicas, (), bool(batches)), spec, split, given
+        )
     blocks: list[Lendable] = [block for batch in batches for block in batch.blocks()]
-    values = [each for each in leaves(arguments) if isinstance(each, StoredValue)]
+    values = [each for each in given if isinstance(each, StoredValue)]
     borrowed = () if options.copy else [weakref.ref(each) for each in blocks or values]
-    split = split._replace(tasks=())
-    inputs = [*blocks, *values]
-    return Plan(
-        spec, split, messages, outbox, bool(batches), batches, inputs, borrowed, submitted.context
+    split, inputs = split._replace(tasks=()), [*blocks, *values]
+    return Plan(spec, order, split, outbox, borrowed, batches, inputs, submitted.context), tasks
+
+
+def _ordinary_tasks(tasks: Tasks, spec: CallSpec, split: Split, given: Sequence[Any]) -> Tasks:
+    """With what the schedule must know of a call that may set its workers' state."""
+    if spec.rules.replay is False or (spec.rules.replay is None and tasks.has_batch):
+        return tasks
+    is_for_all = split.is_for_all
+    suits_any_size = spec.rules.replay is True and (is_for_all or isinstance(spec.mode, RankZero))
+    return tasks._replace(
+        world_size=None if suits_any_size else sum(len(each.ranks) for each in split.replicas),
+        is_for_all=is_for_all,
+        is_by_rank=type(spec.mode).collect is Mode.collect,
+        tensors=tensor_names(given),
     )
 
 
-class Planner:
-    """Answers what a mode asks while it splits a call. It lives no longer than that."""
+class _Planner:
+    """A mode's `Planner`. It lives no longer than the splitting of its call."""
 
-    def __init__(self, submitted: Submitted, size: int, ask: Ask) -> None:
-        self.size, self.group = size, submitted.group
-        self._submitted, self._spec, self._ask = submitted, submitted.spec, ask
+    def __init__(
+        self, spec: CallSpec, order: Order, submitted: Submitted, scheduler: Scheduler, ask: Ask
+    ) -> None:
+        self.size, self.order = scheduler.world_size, order
+        self.group = submitted.group and submitted.group()
+        self._spec, self._scheduler, self._ask = spec, scheduler, ask
         arguments = submitted.arguments
         self._arguments = mapped(self._resolved, arguments) if submitted.futures else arguments
 
     def replicas(self, mesh: str | None) -> Sequence[Replica]:
-        """The replicas of a mesh, by shard. With no mesh, each rank is one."""
+        group, meshes, role = self._scheduler.group, self._scheduler.meshes, self._spec.rules.role
         if mesh is None:
-            return each_rank(self.size)
-        meshes = self._submitted.meshes
-        if not _is_declared(mesh, self._submitted):  # It may be, since the workers were built.
-            meshes[:] = self._ask(OneToAll(), _meshes_of)
-        return declared_replicas(mesh, [declared.get(mesh) for declared in meshes])
+            return each_rank(self.size, group.size if group.replicas else 1)
+        if not is_declared(self._spec, self._scheduler):
+            meshes[role] = self._ask(OneToAll(), meshes_of)
+        return declared_replicas(mesh, [declared.get(mesh) for declared in meshes[role]])
 
     def row_sums(self, key: Key, option: str) -> np.ndarray:
-        """The sum of each row of a column of the arguments, which `option` names."""
         batch = self._column(key, option)
         if (sums := batch.row_sums(key)) is not None:
             return sums
@@ -119,7 +148,6 @@ class Planner:
         return summed.non_tensor_batch["sums"]
 
     def row_groups(self, key: Key) -> list[np.ndarray]:
-        """The positions of the rows that have each value of a column, in first-seen order."""
         return transit.row_groups(self._column(key, "together").fetch(), key)
 
     def split(self) -> tuple[Arguments, Split]:
@@ -162,20 +190,12 @@ def _batches(arguments: Arguments) -> list[StoredBatch]:
     return [each for each in leaves(arguments) if isinstance(each, StoredBatch)]
 
 
-def _places_of_futures(submitted: Submitted) -> tuple[Place, ...]:
+def _places_of_futures(submitted: Submitted) -> tuple[ArgumentKey, ...]:
     arguments = submitted.arguments.items()
     return tuple(place for place, value in arguments if isinstance(value, FutureArgument))
 
 
-def _piece_timeout(spec: CallSpec, group: GroupSpec) -> float | None:
-    return (spec.queue.timeout or group.timeout) if spec.queue and group.has_processes else None
-
-
-def _is_declared(mesh: str | None, submitted: Submitted) -> bool:
-    return mesh is None or all(mesh in declared for declared in submitted.meshes)
-
-
-def _meshes_of(worker: Worker) -> Mapping[str, tuple[int, bool]]:
+def meshes_of(worker: Worker) -> Mapping[str, tuple[int, bool]]:
     return worker._meshes
 
 

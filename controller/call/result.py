@@ -1,4 +1,4 @@
-"""The last phase of a call, which the scheduler's thread makes; and reading it, on any other."""
+"""Turning a call's answers into its result, on whichever thread first reads it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.call.plan import Plan
-from controller.call.spec import Submitted
 from controller.dispatch.mode import Returned
 from controller.errors import WorkerError
 from controller.scheduling.faults import Fault
-from controller.scheduling.scheduler import Answer
+from controller.scheduling.records import Answer
 from controller.transport.batch import StoredBatch
 from controller.transport.packet import unpack
 from controller.transport.values import Result
@@ -29,20 +28,13 @@ class Finished(NamedTuple):
     retries: int
 
 
-class Outcome(NamedTuple):
-    plan: Plan | None  # None if it failed before it had one
-    finished: Sequence[Finished]
-    fault: Fault | None
-    unplanned: Submitted | None  # of a `replay` call with no plan, for `restart` to make again
-
-
 class ResultReader:
     """Turns answers into results, each once: that unpickles, and gives metrics their identity."""
 
     __slots__ = ("_error", "_lock", "_result", "_returned")
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # The scheduler never takes it.
+        self._lock = threading.RLock()  # The control thread never takes it.
         self._returned: dict[int, Returned] = {}
         self._result: Result | None = None
         self._error: BaseException | None = None

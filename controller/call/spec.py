@@ -1,89 +1,36 @@
-"""The first phase of a call: what was asked. It is made on the caller's thread."""
+"""What was asked: a method, and its arguments."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from controller.backends.host import Meshes
 from controller.dispatch.lists import OneToAll, RankZero
-from controller.dispatch.mode import Arguments, Execute, Mode, Options
+from controller.dispatch.mode import Arguments, CallSpec, Execute, Mode, Options
 from controller.dispatch.queue import Queue
-from controller.scheduling.order import LAST, Order
-from controller.scheduling.records import Replica
+from controller.scheduling.records import Recipient, Rules
 from controller.transport.batch import StoredBatch
 from controller.transport.store import Store
 from controller.transport.values import Result, StoredValue, ValueList
 from dataproto import transit
 
 
-@dataclass(frozen=True, eq=False)
-class SessionSpec:
-    order: Order
-    is_stateful: bool
-    places: Sequence[Replica]  # to one of which it is bound
-    opened_at: str  # the file and line
-
-
-class CallSpec(NamedTuple):
-    """Which method is called, how, and when. The modes and the schedule read this."""
-
-    role: str | None  # None for a function of the whole process
-    method: str
-    options: Options
-    mode: Mode
-    queue: Queue | None  # the mode, if it is a queue
-    is_async: bool = False
-    function: Callable[..., Any] | None = None  # of the library's, to run in place of a method
-    session: SessionSpec | None = None
-    order: Order = LAST  # until it is submitted
-
-    @classmethod
-    def of(cls, role: str | None, method: str, options: Options, **rest: Any) -> CallSpec:
-        mode = mode_of(options)
-        return cls(role, method, options, mode, mode if isinstance(mode, Queue) else None, **rest)
-
-    @property
-    def key(self) -> tuple[str | None, str]:
-        """What the calls of one method share."""
-        return self.role, self.method
-
-    @property
-    def replay(self) -> bool:
-        return self.options.replay
-
-    @property
-    def priority(self) -> int:
-        return self.options.priority
-
-    @property
-    def is_users_queue(self) -> bool:
-        """Whether its pieces depend on a worker's state, and tell of its health."""
-        return self.queue is not None and self.function is None
-
-
 class FutureArgument:
     """An argument that may still be in the making: a `DataProtoFuture`."""
 
-    _calls: Sequence[Any]  # the `Call`s that it waits for
+    _calls: Sequence[Recipient]  # that it waits for
 
     def _finished_result(self) -> Result:
         raise NotImplementedError
 
 
 class Submitted(NamedTuple):
-    spec: CallSpec
     arguments: Arguments
     futures: Sequence[FutureArgument]  # those among the arguments
-    group: Any  # A custom mode is given it, and it must not be dropped before the call has ended.
-    meshes: list[Meshes]  # the group's own list, by rank, which a planner may bring up to date
+    group: weakref.ref[Any] | None  # for a custom mode's functions
     context: Context  # the caller's, for the user's functions that the call runs on the driver
-
-    def inputs(self) -> list[Any]:
-        """The calls that it waits for."""
-        return [call for future in self.futures for call in future._calls]
 
     def snapshot(self, store: Store) -> Submitted:
         """The same, safe from whatever the caller does to the arguments from now on."""
@@ -95,6 +42,22 @@ class Submitted(NamedTuple):
             return value.snapshot(store) if is_batch else StoredValue.of(value, store)
 
         return self._replace(arguments=mapped(stored, self.arguments))
+
+
+def spec_of(
+    role: str | None,
+    method: str,
+    options: Options,
+    is_async: bool = False,
+    function: Callable[..., Any] | None = None,
+) -> CallSpec:
+    """With no `role`, the `function` is given the process's `Host` and not a worker."""
+    mode = mode_of(options)
+    of_a_queue: tuple[Any, ...] = ()
+    if isinstance(mode, Queue):
+        of_a_queue = mode.slots, mode.retries, mode.timeout, mode.fallback is not None, mode.mesh
+    how = is_async, options.replay, options.overlap, options.priority, function is not None
+    return CallSpec(Rules(method, role, *how, *of_a_queue), options, mode, function)
 
 
 def mode_of(options: Options) -> Mode:

@@ -3,156 +3,219 @@
 from __future__ import annotations
 
 import contextvars
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-from controller import waiting
-from controller.backends.host import Meshes
 from controller.backends.local import LocalBackend
-from controller.call import context
-from controller.call.pending import Call
-from controller.call.plan import Plan, needs_nothing_more, plan
-from controller.call.result import Outcome
-from controller.call.spec import (
-    CallSpec,
-    FutureArgument,
-    SessionSpec,
-    Submitted,
-    as_argument,
-    leaves,
-)
-from controller.dispatch.mode import Mode, Options
-from controller.scheduling import order
-from controller.scheduling.scheduler import Scheduler
+from controller.call.call import Call, abandon
+from controller.call.plan import Plan, is_declared, plan
+from controller.call.scheduler import OfAGroup, Scheduler
+from controller.call.spec import FutureArgument, Submitted, as_argument, leaves, spec_of
+from controller.control import waiting
+from controller.control.caller import CALLER, Caller, Scope
+from controller.control.graph import Blockers, reachable
+from controller.control.order import LAST, Order, just_after, just_before
+from controller.control.thread import CONTROL
+from controller.dispatch.mode import CallSpec, Mode, Options
+from controller.scheduling.faults import outage_of
+from controller.scheduling.records import SessionState, Tasks
 from controller.transport.packet import pickling
 from controller.transport.values import Result
+
+
+class Hold(OfAGroup):
+    """A place in the order that only code on the driver gives up: a session, or a stream's gate."""
+
+    def __init__(
+        self, scheduler: Scheduler, order: Order, name: str, episode: Scope | None
+    ) -> None:
+        super().__init__(order)
+        self.scheduler, self.name, self.episode = scheduler, name, episode
+        self.session: SessionState | None = None
+        self.is_released = False
+
+    def release(self) -> None:
+        """Any thread may, any number of times."""
+        if not self.is_released:
+            self.scheduler.post(self._release)
+            self.is_released = True
+
+    def _release(self) -> None:
+        if self.session is None:
+            self.scheduler.schedule.remove_gate(self)
+            self.finish()
+        else:
+            self.scheduler.schedule.close_session(self.session)
+
+    def finish(self, has_failed: bool = False) -> None:
+        super().finish(has_failed)
+        self.episode = None
+
+    def blockers(self) -> Blockers:
+        calls = [each.recipient for each in self.session.calls] if self.session else []
+        return Blockers("is still open", [self.episode, *calls] if self.episode else calls)
 
 
 def submit(
     scheduler: Scheduler,
     spec: CallSpec,
     given: Mapping[Any, Any],
-    group: Any = None,
-    meshes: list[Meshes] | None = None,
+    group: object = None,
+    session: Hold | None = None,
 ) -> Call:
     """Make a call, with arguments by position or keyword. A blocking one is this and a `get`."""
-    scheduler.check(spec.method)
+    caller = CALLER.get()
+    episode = caller.episode if session is None else session.episode
+    is_nested = caller.place is not LAST and episode is None
+    if scheduler.unread and caller.is_driver and episode is None:
+        raise_unread([each for each in unread(scheduler) if not each.has_future][:1])
+    if not is_nested:
+        check(scheduler, spec.method)
 
     # What was asked. Each batch becomes a description of its rows, and the call takes its place.
     arguments = {place: as_argument(v, spec.mode, spec.options) for place, v in given.items()}
     futures = [each for each in leaves(arguments) if isinstance(each, FutureArgument)]
-    spec = spec._replace(order=_place(scheduler, spec, futures))
-    submitted = Submitted(spec, arguments, futures, group, meshes or [], contextvars.copy_context())
+    inputs = cast(list[Call], [call for future in futures for call in future._calls])
+    order = _place(scheduler, spec, caller, session, inputs)
+    call = Call(scheduler, spec, order, session.session if session else None, group)
+    assert call.state is not None
+    call.inputs, call.state.is_nested = inputs, is_nested
+    weak_group = None if spec.mode.passes_arguments_on else weakref.ref(group)
+    submitted = Submitted(arguments, futures, weak_group, contextvars.copy_context())
 
     # Planning splits the arguments into tasks, and serializes each. If it has to wait for a future,
-    # the arguments are stored as they are now, and the scheduler has it done later.
-    if needs_nothing_more(submitted):
-        call = Call(submitted, scheduler, _make_plan)
-        return _start(call, _make_plan(call, submitted))
-    with pickling(f"An argument of {spec.method}"):
-        submitted = submitted.snapshot(scheduler.backend.store)
-    return _start(Call(submitted, scheduler, _make_plan), None)
+    # the arguments are stored as they are now, and the schedule has it done later.
+    tasks = None
+    try:
+        scheduler.submitting.add(call)
+        if futures or not is_declared(spec, scheduler):
+            with pickling(f"An argument of {spec.method}"):
+                call.plan_later(_make_plan, submitted.snapshot(scheduler.backend.store))
+        else:
+            call.plan, tasks = _make_plan(call, submitted)
+        # From here the schedule sends the tasks in their turn, and gives the call their answers.
+        scheduler.post(call.admit, tasks)
+    finally:
+        scheduler.submitting.discard(call)
+    if episode is not None:
+        episode.adopt(call)
+    if not scheduler.group.has_processes:
+        try:
+            run_here(call)
+        except BaseException:
+            call.claim()
+            abandon([call])
+            raise
+    return call
 
 
-def again(call: Call, scheduler: Scheduler, group: Any) -> Call:
-    """A `replay` call that has ended, as a new call to a restarted group."""
-    outcome, spec = call.phase, call.spec._replace(order=order.next_order())
-    assert isinstance(outcome, Outcome)
-    callers = contextvars.copy_context()
-    if outcome.unplanned is not None:
-        submitted = outcome.unplanned._replace(spec=spec, group=group, context=callers)
-        return _start(Call(submitted, scheduler, _make_plan), None)
-    assert outcome.plan is not None
-    call = Call(Submitted(spec, {}, (), group, [], callers), scheduler, _make_plan)
-    return _start(call, outcome.plan._replace(spec=spec))
+def check(scheduler: Scheduler, method: str) -> None:
+    """Raise if the group is broken or closed."""
+    if (refusal := scheduler.schedule.refusal) is not None:
+        raise noted(refusal.of(method).error)
+
+
+def noted(error: BaseException) -> BaseException:
+    """The error is about to be raised to the user. What an episode gets, its stream will raise."""
+    if (outage := outage_of(error)) is not None and CALLER.get().episode is None:
+        outage.note_known(time.monotonic())
+    return error
+
+
+def unread(scheduler: Scheduler) -> list[Call]:
+    """The calls whose failures nobody has heard of, in their order."""
+    calls = cast(list[Call], list(scheduler.unread.copy()))
+    for call in calls:
+        if call.fault and (outage := outage_of(call.fault.error)) and outage.is_known:
+            call.claim()
+    return sorted((call for call in calls if call in scheduler.unread), key=lambda call: call.order)
+
+
+def raise_unread(calls: Iterable[Call]) -> None:
+    """Raise the first of these failures, with the others as notes."""
+    errors = []
+    for call in calls:
+        try:
+            call.raise_if_failed()
+        except BaseException as error:
+            if not ((outage := outage_of(error)) and outage.is_known):
+                errors.append((call.name, noted(error)))
+    if errors:
+        (name, first), *others = errors
+        first.add_note(f"This is the failure of an earlier call of {name}, which nobody has read.")
+        for name, other in others[:8]:
+            first.add_note(f"{name} has failed too: " + str(other).partition("\n")[0])
+        raise first
 
 
 def result_of(call: Call) -> Result:
     """Wait for a call that no future stands for."""
-    waiting.wait_for([[call]], 1, None)
+    waiting.Wait([[call]]).block()
     return call.result()
 
 
 def run_here(call: Call) -> None:
     """Local workers have no thread, so the caller lends its own, unless it must not wait."""
     backend = call.scheduler.backend
-    if not isinstance(backend, LocalBackend):
-        return
-    must_not_wait = waiting.is_on_episode_loop() or waiting.is_scheduling()
-    if must_not_wait or (context.open_sessions and _waits_for_a_session(call)):
+    assert isinstance(backend, LocalBackend)
+    if waiting.must_not_block():
         backend.defer()
+    elif CONTROL.ask(_is_behind_a_hold, call) or call.spec.rules.overlap:
+        backend.defer()
+        backend.serve_the_rest()
     else:
-        backend.drive(call)
+        waiting.Wait([[call]]).block(workers=backend)
+        backend.serve_the_rest()
 
 
-def cancel_all(calls: Iterable[Call], running: bool = False) -> bool:
-    """Cancel the calls, but for those that another pending call needs."""
-    doomed: set[Call] = set()
-    has_cancelled = False
-    for call in sorted(calls, key=lambda call: call.spec.order, reverse=True):
-        dependents = (reference() for reference in call.dependents)
-        if all(each is None or each.is_done or each in doomed for each in dependents):
-            doomed.add(call)
-            has_cancelled |= call.cancel(running)
-    return has_cancelled
+def _is_behind_a_hold(call: Call) -> bool:
+    return any(isinstance(each, Hold) for each in reachable([call]))
 
 
-def _start(call: Call, plan: Plan | None) -> Call:
-    """From here the scheduler sends the tasks in their turn, and gives the call their answers."""
-    for each in call.inputs():
-        if not each.is_done:
-            each.dependents.append(weakref.ref(call))
-    call.scheduler.submit(call, plan)
-    if (episode := context.episode.get()) is not None:
-        episode.adopt_call(call)
-    try:
-        run_here(call)
-    except BaseException:
-        call.cancel()
-        call.is_read = True
-        raise
-    return call
-
-
-def _place(scheduler: Scheduler, spec: CallSpec, futures: Sequence[FutureArgument]) -> order.Order:
-    """Where the call stands among all others (see `scheduling/order.py`).
+def _place(
+    scheduler: Scheduler,
+    spec: CallSpec,
+    caller: Caller,
+    session: Hold | None,
+    inputs: Sequence[Call],
+) -> Order:
+    """Where the call stands among all others.
 
     A session's call, or an episode's, has an earlier place than the moment that it is made. So it
     can be given the future of a call that stands after it, and that it would hold up.
     """
-    session = spec.session
-    place = context.next_place() if session is None else order.just_before(session.order)
-    if not (later := [c for future in futures for c in future._calls if c.spec.order > place]):
+    place = caller.next_place() if session is None else just_before(session.order)
+    if not (later := [call for call in inputs if call.order > place]):
         return place
-    needed = context.obstacles(later)
+    needed = CONTROL.ask(lambda: list(reachable(later, since=place)))
     if session is not None:
         if session in needed:
-            raise context.deadlock(f"an argument of {spec.method}", session)
+            raise waiting.deadlock(f"an argument of {spec.method}", session)
         return place
     # No call may hold up its own input.
     calls = (each for each in needed if isinstance(each, Call) and each.scheduler is scheduler)
-    held_up = [c.spec.order for c in calls if spec.queue is None or c.spec.queue is None]
-    return order.just_after(max(held_up)) if held_up and max(held_up) > place else place
+    held_up = [each.order for each in calls if not (spec.rules.slots and each.spec.rules.slots)]
+    return just_after(max(held_up)) if held_up else place
 
 
-def _make_plan(call: Call, submitted: Submitted) -> Plan:
-    scheduler, spec = call.scheduler, submitted.spec
+def _make_plan(call: Call, submitted: Submitted) -> tuple[Plan, Tasks]:
+    """Calls that are made meanwhile, by the library or by a `dispatch_fn`, go just ahead of it."""
+    scheduler, rules = call.scheduler, call.spec.rules
 
     def ask(mode: Mode, function: Callable[..., Any], *args: Any) -> Any:
-        options = Options(mode, copy=False, priority=spec.priority)
-        asked = CallSpec.of(spec.role, spec.method, options, function=function)
+        options = Options(mode, copy=False, priority=rules.priority)
+        asked = spec_of(rules.role, rules.method, options, function=function)
         return result_of(submit(scheduler, asked, dict(enumerate(args)))).fetch()
 
-    def ahead_of_itself() -> Plan:
-        for each in submitted.inputs():
-            each.raise_if_failed()
-        context.holds.set((*context.holds.get(), context.Hold(scheduler, spec.order, call)))
-        order.go_ahead_of(spec.order)
-        return plan(submitted, scheduler, ask)
+    def ahead_of_itself() -> tuple[Plan, Tasks]:
+        if any(each.has_failed for each in call.inputs):
+            for each in call.inputs:  # Their failures pass to this call.
+                each.claim()
+            next(each for each in call.inputs if each.has_failed).raise_if_failed()
+        caller = CALLER.get()
+        CALLER.set(Caller(call.order, caller.episode, (*caller.holds, call)))
+        return plan(call.spec, call.order, submitted, scheduler, ask)
 
     return submitted.context.copy().run(ahead_of_itself)
-
-
-def _waits_for_a_session(call: Call) -> bool:
-    return any(isinstance(each, SessionSpec) for each in context.obstacles([call]))

@@ -1,9 +1,7 @@
-"""Saying where a run is: `status` when someone asks, and a warning when a wait has stalled.
+"""Saying where a run is: for `status`, and in a warning when a wait has stalled.
 
-- `data`: the answer, as plain values. `text`: the same in one screen.
-- `survey`: reads one group's schedule, on its scheduler's thread.
-- `gathering`: asks every group and stream, within a time limit. `status` is there.
+- `findings`: the answer, as plain values. `text`: the same in one screen.
+- `survey`: reads the schedules and the streams, on the control thread.
 - `driver`: the stacks of the user's code that runs on the driver, such as episodes.
-- `stall`: follows a wait to what holds it up, and words the warning.
-- `watchdog`: the one thread that notices a stall. A wait only lists itself in `waiting.waits`.
+- `watchdog`: notices a stall, follows the graph of waits to its cause, and logs that chain.
 """

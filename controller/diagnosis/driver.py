@@ -5,27 +5,23 @@ import os
 import threading
 from collections.abc import Iterable
 
-from controller import waiting
+from controller import errors
 from controller.backends import stacks
 from controller.backends.stacks import Stack
 
-_LIBRARY = os.path.dirname(waiting.__file__) + os.sep
-# The threads that run a user's code, what each is called in a text, and the file that calls it.
+_LIBRARY = os.path.dirname(errors.__file__) + os.sep
 _THREADS = {
-    "dataproto-episodes": ("The event loop of all episodes", "asyncio/events.py"),
-    "dataproto-planner": ("A dispatch function", "scheduling/threads.py"),
-    "dataproto-fallback": ("A fallback", "scheduling/threads.py"),
+    "dataproto-episodes": "The event loop of all episodes",
+    "dataproto-pool": "A thread of the pool",
 }
 
 
 def running_code() -> str | None:
     parts = []
     for thread in threading.enumerate():
-        if thread.name in _THREADS:
-            label, caller = _THREADS[thread.name]
-            for stack in stacks.of_threads([thread.ident]):
-                if own := _users_frames(_called_by(caller, stack)):
-                    parts.append(f"{label} is at:\n{stacks.as_text([own])}")
+        for stack in stacks.of_threads([thread.ident]) if thread.name in _THREADS else ():
+            if own := stacks.without_runners(_users_frames(stack)):
+                parts.append(f"{_THREADS[thread.name]} is at:\n{stacks.as_text([own])}")
     return "\n".join(dict.fromkeys(parts)) or None
 
 
@@ -40,10 +36,6 @@ def place_of(thread: int | None) -> str | None:
             if called.startswith(_LIBRARY):
                 return None if file == threading.__file__ else f"{file}:{line}"
     return None
-
-
-def _called_by(caller: str, stack: Stack) -> Stack:
-    return list(itertools.dropwhile(lambda frame: not frame[0].endswith(caller), stack))[1:]
 
 
 def _users_frames(stack: Stack) -> Stack:

@@ -1,115 +1,133 @@
-"""Reading one group's `Schedule`. Only its scheduler's thread may do that."""
+"""Where each group and stream is. All but `add_stacks` runs on the control thread."""
 
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
 
-from controller.call.pending import Call
-from controller.diagnosis.data import CallStatus, GroupStatus, RankStatus, Run, SessionStatus
-from controller.folding import name_ranges
-from controller.scheduling.order import Order
-from controller.scheduling.records import CallState, SessionState, Stage
-from controller.scheduling.scheduler import Scheduler
+from controller.backends import folding
+from controller.backends.stacks import Stack
+from controller.call.call import Call
+from controller.call.scheduler import Scheduler
+from controller.control.graph import Blockers
+from controller.control.order import id_of
+from controller.diagnosis import driver, text
+from controller.diagnosis.findings import (
+    CallStatus,
+    GroupStatus,
+    RankStatus,
+    Running,
+    SessionStatus,
+    StreamStatus,
+    UnitStatus,
+)
+from controller.scheduling.blockers import running_ranks, waits_for
+from controller.scheduling.records import CallState, SessionState
+from controller.scheduling.routing import is_sick
+from controller.scheduling.workers import WorkerState
+
+_STACK_SECONDS = 4.0
 
 
-def id_of(order: Order) -> int:
-    """Each place in the order ends with a number of its own, and then infinity."""
-    return int(order[-2])
+class Unit(Protocol):
+    unit: int
+    made_at: float
+
+    def calls(self) -> list[Call]: ...
+    def stacks(self) -> list[Stack]: ...
+    def blockers(self) -> Blockers: ...
 
 
-def name_of(call: Call) -> str:
-    return f"{call.scheduler.group.name}.{call.spec.method}"
+class Stream(Protocol):
+    _made_at: str
+    _is_closed: bool
+
+    @property
+    def counts(self) -> dict[str, int]: ...
+    def _unfinished(self) -> Sequence[Unit]: ...
 
 
-def outline(scheduler: Scheduler) -> GroupStatus:
-    """What any thread may know of a group."""
-    backend, schedule, condition = scheduler.backend, scheduler.schedule, None
-    if (reason := schedule.stopped_because) is not None:
-        condition = reason if scheduler.has_ended else "is waiting for its workers to exit"
-    elif (error := schedule.broken_by) is not None:
-        condition = "is broken: " + str(error).partition("\n")[0].rstrip(".")
-    elif (need := backend.waiting_for) is not None:
+streams: weakref.WeakKeyDictionary[Stream, None] = weakref.WeakKeyDictionary()
+
+
+def open_streams() -> list[Stream]:
+    alive = (reference() for reference in streams.keyrefs())  # Another thread may be adding one.
+    return [each for each in alive if each is not None and not each._is_closed]
+
+
+def of_group(scheduler: Scheduler) -> GroupStatus:
+    schedule, condition = scheduler.schedule, scheduler.condition
+    if condition == "is starting" and (need := scheduler.backend.waiting_for) is not None:
         condition = f"is waiting for {need}"
-    places = enumerate(zip(backend.addresses, backend.pids))
-    ranks = [RankStatus(rank, node, pid) for rank, (node, pid) in places]
-    return GroupStatus(scheduler.group.name, ranks, condition)
+    elif condition is None and schedule.refusal is not None:
+        condition = "is broken: " + str(schedule.refusal.cause.error).partition("\n")[0].rstrip(".")
+    states = sorted(schedule.calls, key=lambda state: state.order)
+    return GroupStatus(
+        scheduler.group.name,
+        [] if condition == "is closed" else _ranks(scheduler),
+        condition,
+        [_call(scheduler, each) for each in states if not each.recipient.is_done],
+        [_session(each) for each in schedule.sessions],
+    )
 
 
-class Survey:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._schedule, self._now = scheduler, scheduler.schedule, time.monotonic()
-        self._states = sorted(self._schedule.calls.values(), key=lambda state: state.order)
-        self._planning = [state for state in self._states if state.stage is Stage.PLANNING]
-        self._retrying = {piece.state for piece in self._schedule.retries}
-        self._stragglers = sorted({r for each in self._schedule.stragglers for r in each.waiting})
-        self._all_ranks = list(range(scheduler.group.size))
-
-    def group(self) -> GroupStatus:
-        group = outline(self._scheduler)
-        group.is_surveyed = True
-        for rank in group.ranks:
-            self._fill_in(rank)
-        group.calls = [self._call(state) for state in self._states]
-        group.sessions = [self._session(each) for each in self._schedule.sessions.values()]
-        return group
-
-    def _fill_in(self, rank: RankStatus) -> None:
-        worker = self._schedule.workers[rank.rank]
-        begun, last_answer = worker.begun(), self._scheduler.last_answers[rank.rank]
-        for attempt in begun:
-            spec, began = attempt.state.spec, worker.running[attempt]
-            if not spec.is_async:  # It may have been sent while an earlier one was running.
-                began = max(began, last_answer)
-            rank.running.append(Run(spec.method, id_of(spec.order), self._now - began))
-        later = [*list(worker.running)[len(begun) :], *worker.held]
-        rank.queued = [attempt.state.spec.method for attempt in later]
-
-    def _session(self, session: SessionState) -> SessionStatus:
-        seconds, place = self._now - session.opened_at, session.spec.opened_at
-        return SessionStatus(
-            id_of(session.order), place, seconds, session.rank, _ids(session.calls)
-        )
-
-    def _call(self, state: CallState) -> CallStatus:
-        ranks, seconds = self._schedule.running_ranks(state.call), self._now - state.made_at
-        call = CallStatus(
-            id_of(state.order), state.spec.method, seconds, len(state.call.finished), ranks
-        )
-        if state.stage is Stage.READY:
-            self._explain_its_turn(state, call)
-        elif state.stage is not Stage.SENT:
-            self._explain_its_plan(state, call)
-        elif state in self._retrying:
-            call.waits_for, call.needs_ranks = "a worker for a retry", self._all_ranks
-        elif not ranks:
-            call.waits_for = "its fallback, on the driver"
-        return call
-
-    def _explain_its_plan(self, state: CallState, call: CallStatus) -> None:
-        if inputs := [each for each in state.call.inputs() if not each.is_done]:
-            call.waits_for = f"the result of {', '.join(dict.fromkeys(map(name_of, inputs)))}"
-            call.behind = [id_of(each.spec.order) for each in inputs]
-        elif state.stage is Stage.AWAITING_PLAN and self._planning:
-            call.waits_for = f"the arguments of {self._planning[0].spec.method} to be split"
-            call.behind = _ids(self._planning[:1])
-        else:
-            call.waits_for = "its arguments to be split, on the driver"
-
-    def _explain_its_turn(self, state: CallState, call: CallStatus) -> None:
-        ahead = self._schedule.unsent.first_ahead_of(state)
-        if isinstance(ahead, SessionState):
-            call.waits_for = f"the session that was opened at {ahead.spec.opened_at}"
-            call.behind = _ids([ahead])
-        elif ahead is not None:
-            call.waits_for, call.behind = f"an earlier call of {ahead.spec.method}", _ids([ahead])
-        elif state.spec.queue is None:
-            call.waits_for = f"{name_ranges(self._stragglers)} to leave a call that has failed"
-            call.needs_ranks = self._stragglers
-        elif state.session is not None and state.is_pinned:
-            rank = state.session.rank
-            call.waits_for, call.needs_ranks = f"a free slot on rank {rank}", [rank]
-        else:
-            call.waits_for, call.needs_ranks = "a free slot", self._all_ranks
+def of_stream(stream: Stream, stacks: bool) -> StreamStatus:
+    units = []
+    for one in stream._unfinished():
+        places = [f"{call.name}, which {call.blockers().state}" for call in one.calls()]
+        where = f"is in {text.some(places, 2, '; ')}" if places else one.blockers().state
+        calls, seconds = [id_of(call.order) for call in one.calls()], time.monotonic() - one.made_at
+        stack = driver.waiting_code(one.stacks()) if stacks else None
+        units.append(UnitStatus(one.unit, seconds, where, calls, stack))
+    return StreamStatus(stream._made_at, stream.counts, units)
 
 
-def _ids(entries: Iterable[CallState | SessionState]) -> list[int]:
-    return [id_of(entry.order) for entry in entries]
+def add_stacks(scheduler: Scheduler, group: GroupStatus) -> None:
+    """Those of the ranks that may be busy. This takes up to some seconds."""
+    if ranks := [each.rank for each in group.ranks if each.running or group.condition]:
+        group.stacks = folding.fold(scheduler.backend.stacks(ranks, _STACK_SECONDS))
+
+
+def _ranks(scheduler: Scheduler) -> list[RankStatus]:
+    schedule, now, found = scheduler.schedule, time.monotonic(), []
+    for number, replica in enumerate(schedule.replicas):
+        state = _state_of([schedule.workers[rank] for rank in replica.ranks])
+        for rank in replica.ranks:
+            worker, (_, address, pid) = schedule.workers[rank], scheduler.backend.whereabouts(rank)
+            running = [
+                Running(each.state.rules.method, id_of(each.state.order), now - since)
+                for each, since in worker.running.items()
+                if not each.is_bundled
+            ]
+            later = (*(each for each in worker.running if each.is_bundled), *worker.held)
+            queued = [each.state.rules.method for each in later]
+            own = number if scheduler.group.replicas else None
+            found.append(RankStatus(rank, address, pid, own, state, running, queued))
+    return found
+
+
+def _state_of(workers: Sequence[WorkerState]) -> str:
+    if workers[0].is_draining or workers[0].start:
+        return "draining" if workers[0].is_draining else "starting"
+    return "sick" if any(map(is_sick, workers)) else "serving"
+
+
+def _call(scheduler: Scheduler, state: CallState) -> CallStatus:
+    call, (awaited, nodes) = state.recipient, waits_for(scheduler.schedule, state)
+    return CallStatus(
+        id_of(state.order),
+        state.rules.method,
+        time.monotonic() - call.made_at,
+        len(call.finished) if isinstance(call, Call) else 0,
+        running_ranks(scheduler.schedule, state),
+        awaited or None,
+        [id_of(node.order) for node in nodes],
+    )
+
+
+def _session(session: SessionState) -> SessionStatus:
+    calls, seconds = (
+        [id_of(e.order) for e in session.calls],
+        time.monotonic() - session.node.made_at,
+    )
+    return SessionStatus(id_of(session.order), session.opened_at, seconds, session.rank, calls)

@@ -1,16 +1,14 @@
-"""A `Status` in about one screen, however many ranks and calls it has."""
+"""What `status` finds, in about one screen, however many ranks and calls it has."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from controller import folding
-from controller.folding import name_ranges
-
-if TYPE_CHECKING:
-    from controller.diagnosis.data import CallStatus, GroupStatus, RankStatus, Status, StreamStatus
+from controller.backends import folding
+from controller.diagnosis.findings import GroupStatus, RankStatus, StreamStatus
+from controller.errors import name_ranges
 
 T = TypeVar("T")
 
@@ -19,17 +17,11 @@ _MOST_RANKS = 8  # that get a row each
 _MOST_ROWS = 4  # of ranks that are alike, of calls, and of sessions
 
 
-def of_status(status: Status) -> str:
-    parts = [*map(of_group, status.groups), *map(of_stream, status.streams)]
-    if status.driver_stacks:
-        parts.append(folding.shortened(status.driver_stacks, STACK_LINES))
-    return "\n\n".join(parts) or "No group or stream is open."
-
-
 def of_group(group: GroupStatus) -> str:
     lines = [f"{group.name} {group.condition}." if group.condition else f"{group.name}:"]
-    if group.is_surveyed and any(rank.pid for rank in group.ranks):
+    if any(rank.pid for rank in group.ranks):
         lines += _ranks(group.ranks)
+    lines += _states(group.ranks)
     unsent = (call for call in group.calls if call.waits_for)
     lines += _rows(
         f"{_times(first.method, len(calls))} has waited {duration(first.seconds)} for "
@@ -59,12 +51,6 @@ def of_stream(stream: StreamStatus) -> str:
     return "\n".join(lines)
 
 
-def state_of(call: CallStatus) -> str:
-    """What follows the call's name in a sentence."""
-    states = [f"is on {name_ranges(call.ranks)}"] if call.ranks else []
-    return " and ".join(states + [f"waits for {call.waits_for}"] * bool(call.waits_for))
-
-
 def duration(seconds: float) -> str:
     if seconds < 600:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
@@ -74,6 +60,18 @@ def duration(seconds: float) -> str:
 def some(names: Sequence[str], most: int, separator: str = ", ") -> str:
     more = [f"and {len(names) - most} more"] if len(names) > most else []
     return separator.join([*names[:most], *more])
+
+
+def _states(ranks: Sequence[RankStatus]) -> list[str]:
+    """Those of all replicas; or in a group that has none, of the ranks that do not simply serve."""
+    rows = []
+    for alike in _alike(ranks, lambda rank: rank.state):
+        if alike[0].replica is not None:
+            names = name_ranges({rank.replica or 0 for rank in alike}).replace("rank", "replica")
+            rows.append(f"{names}: {alike[0].state}")
+        elif alike[0].state != "serving":
+            rows.append(f"{name_ranges(rank.rank for rank in alike)}: {alike[0].state}")
+    return _rows(rows)
 
 
 def _ranks(ranks: Sequence[RankStatus]) -> list[str]:

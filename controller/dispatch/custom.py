@@ -4,28 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from controller.control.caller import calling
+from controller.control.order import Order
 from controller.dispatch.lists import ByRank
-from controller.dispatch.mode import Arguments, Mode, Returned, Split
+from controller.dispatch.mode import Arguments, CallSpec, Mode, Planner, Returned, Split
 from controller.dispatch.rows import common_length, is_padded
 from controller.dispatch.shards import into_shards
 from controller.errors import ResultError
-from controller.scheduling.order import ahead_of
 from controller.transport.batch import StoredBatch
 from controller.transport.values import Computed, Result, fetched
 from dataproto import DataProtoError, transit
 
-if TYPE_CHECKING:
-    from controller.call.plan import Planner
-    from controller.call.spec import CallSpec
-
 
 class _Notes(NamedTuple):
     group: Any
+    order: Order
     arranged: int  # how many rows `dispatch_fn` was given, if it is not the input's own
     restore: np.ndarray | None  # which of those are the input's, in its order
 
@@ -70,14 +68,16 @@ class Custom(Mode):
         match self.dispatch_fn(planner.group, *args, **kwargs):
             case [list() | tuple() as new_args, dict() as new_kwargs]:
                 dealt = ByRank().split(dict(enumerate(new_args)) | new_kwargs, spec, planner)
-                return dealt._replace(notes=_Notes(planner.group, len(rows), restore))
+                return dealt._replace(
+                    notes=_Notes(planner.group, planner.order, len(rows), restore)
+                )
         raise DataProtoError(f"The dispatch_fn of {spec.method} must return (args, kwargs).")
 
     def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
-        group, arranged, restore = split.notes
+        group, order, arranged, restore = split.notes
 
         def collected() -> Any:
-            with ahead_of(spec.order):
+            with calling(place=order):
                 result = self.collect_fn(group, [r.result.fetch() for r in returned.values()])
             if restore is None or not transit.is_batch(result):
                 return result

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from controller.dispatch.mode import Arguments, Mode, Returned, Split, each_rank
+from controller.dispatch.mode import Arguments, CallSpec, Mode, Planner, Returned, Split, each_rank
 from controller.scheduling.records import Replica
 from controller.transport.values import Result, StoredValue, ValueHeader, ValueList
 from dataproto import DataProtoError
-
-if TYPE_CHECKING:
-    from controller.call.plan import Planner
-    from controller.call.spec import CallSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +19,7 @@ class OneToAll(Mode):
     name: str = "ONE_TO_ALL"
 
     def split(self, arguments: Arguments, spec: CallSpec, planner: Planner) -> Split:
-        return Split([arguments] * planner.size, each_rank(planner.size))
+        return Split([arguments] * planner.size, each_rank(planner.size), is_for_all=True)
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from controller.control.order import Order
 from controller.dispatch.shards import Sharding
-from controller.scheduling.records import Replica
+from controller.scheduling.records import Replay, Replica, Rules
 from controller.transport.batch import StoredBatch
-from controller.transport.messages import Place
+from controller.transport.messages import ArgumentKey
 from controller.transport.values import Result, StoredValue, ValueList
 from dataproto import DataProtoError
 from dataproto.transit import Key, ShardInfo
 
-if TYPE_CHECKING:
-    from controller.call.plan import Planner
-    from controller.call.spec import CallSpec
-
 # A batch is a `StoredBatch`. Any other argument is itself, or a `Result` that stands for it.
-Arguments = dict[Place, Any]
+Arguments = dict[ArgumentKey, Any]
 
 
 class Execute(Enum):
@@ -51,7 +48,8 @@ class Options:
     together: Key | None = None
     pad_values: Mapping[Key, Any] = field(default_factory=dict)
     totals: tuple[Key, ...] = ()
-    replay: bool = False
+    replay: Replay = None
+    overlap: bool = False
     priority: int = 0
 
     @property
@@ -60,6 +58,36 @@ class Options:
 
     def summed_keys(self) -> list[Key]:
         return [*self.totals, *([] if self.balance is None else [self.balance])]
+
+
+class CallSpec(NamedTuple):
+    """A method, and how it is called."""
+
+    rules: Rules  # which the schedule reads
+    options: Options
+    mode: Mode  # as `execute_mode` leaves it
+    function: Callable[..., Any] | None = None  # of the library's, to run in place of a method
+
+    @property
+    def method(self) -> str:
+        return self.rules.method
+
+
+class Planner(Protocol):
+    """What a mode may ask while it splits a call."""
+
+    size: int  # of the group, in ranks
+    order: Order  # the call's place
+    group: Any  # the `WorkerGroup`, for a user's functions
+
+    def replicas(self, mesh: str | None) -> Sequence[Replica]:
+        """Those of a mesh, by shard. With no mesh, the group's own: by default, its ranks."""
+
+    def row_sums(self, key: Key, option: str) -> np.ndarray:
+        """The sum of each row of a column of the arguments, which `option` names."""
+
+    def row_groups(self, key: Key) -> list[np.ndarray]:
+        """The positions of the rows that have each value of a column, in first-seen order."""
 
 
 class Split(NamedTuple):
@@ -71,6 +99,7 @@ class Split(NamedTuple):
     sharding: Sharding | None = None  # which rows each task has
     info: ShardInfo | None = None  # what every task's batches are told of the whole call
     result: Result | None = None  # of a call that has no tasks
+    is_for_all: bool = False  # whether every rank has the same task, however many there are
     notes: Any = None  # whatever else the mode's `collect` needs
 
 
@@ -101,8 +130,12 @@ class Mode(ABC):
         """The tasks. No row is moved: a shard is `batch.take(rows)`."""
 
     def collect(self, split: Split, returned: Mapping[int, Returned], spec: CallSpec) -> Result:
-        """The call's result, from those of its collected tasks in order. By default, a list."""
-        return ValueList([each.result for each in returned.values()])
+        """The call's result, from those of its collected tasks in order.
+
+        By default it is a list by rank, with None for a newcomer that the call has ended without.
+        """
+        tasks = range(len(split.replicas))
+        return ValueList([returned[task].result if task in returned else None for task in tasks])
 
     def part(
         self, split: Split, task: int, returned: Returned, spec: CallSpec
@@ -125,14 +158,20 @@ class Mode(ABC):
                 raise DataProtoError(
                     f"{name} has no meaning with {self!r}: it {purpose}. Drop one of the two."
                 )
+        if options.overlap and (is_async is False or options.replay):
+            raise DataProtoError(
+                "overlap=True lets later work start beside an `async def` method. It has no "
+                "meaning for a plain method, or with replay, for which later work must wait."
+            )
 
     def __repr__(self) -> str:
         return f"Dispatch.{self.name}"
 
 
 @functools.lru_cache(16)
-def each_rank(size: int) -> Sequence[Replica]:
-    return tuple(Replica((rank,), rank) for rank in range(size))
+def each_rank(size: int, width: int = 1) -> Sequence[Replica]:
+    """Each rank as a replica of its own, or each `width` of them as one."""
+    return tuple(Replica(range(rank, rank + width), rank) for rank in range(0, size, width))
 
 
 _ROWS = "as Dispatch.DP_COMPUTE_PROTO and Dispatch.mesh(...) do with Execute.ALL"

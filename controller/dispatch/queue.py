@@ -8,21 +8,26 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from controller.dispatch import rows as sharded
-from controller.dispatch.mode import Arguments, Execute, Mode, Options, Returned, Split
+from controller.dispatch.mode import (
+    Arguments,
+    CallSpec,
+    Execute,
+    Mode,
+    Options,
+    Planner,
+    Returned,
+    Split,
+)
 from controller.dispatch.shards import into_pieces
 from controller.errors import WorkerError
 from controller.transport.values import Result
 from dataproto import DataProto, DataProtoError
 from dataproto.transit import ShardInfo, whole_number
-
-if TYPE_CHECKING:
-    from controller.call.plan import Planner
-    from controller.call.spec import CallSpec
 
 Fallback = Callable[[DataProto, WorkerError], DataProto]
 
@@ -78,10 +83,6 @@ class Queue(Mode):
             return super().part(split, task, returned, spec)
         return sharded.shard_and_result(split, task, returned, spec)
 
-    @property
-    def outlives_a_worker(self) -> bool:
-        return (self.retries > 0 or self.fallback is not None) and self.mesh is None
-
     def with_options(self, options: Mapping[str, Any]) -> Mode:
         own = {field.name for field in dataclasses.fields(self)} - {"name"}
         if unknown := {name: value for name, value in options.items() if name not in own}:
@@ -94,6 +95,8 @@ class Queue(Mode):
             raise DataProtoError(
                 "Execute.RANK_ZERO has no meaning with a queue, which chooses the rank itself."
             )
+        if options.overlap:
+            raise DataProtoError("overlap has no meaning with a queue, whose pieces have slots.")
         if self.slots > 1 and is_async is False:
             raise DataProtoError(
                 f"slots={self.slots} needs an `async def` method. Others run one at a time."

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from controller.dispatch.mode import Arguments, Mode, Returned, Split
+from controller.dispatch.mode import Arguments, CallSpec, Mode, Planner, Returned, Split
 from controller.dispatch.shards import Shard, Sharding, into_shards
 from controller.errors import ResultError
 from controller.scheduling.records import Replica
@@ -17,10 +17,6 @@ from controller.transport.batch import StoredBatch
 from controller.transport.values import Computed, Result, StoredValue, ValueHeader, ValueList
 from dataproto import DataProtoError, transit
 from dataproto.transit import Key, ShardCosts, ShardInfo
-
-if TYPE_CHECKING:
-    from controller.call.plan import Planner
-    from controller.call.spec import CallSpec
 
 
 @dataclass(frozen=True, repr=False)

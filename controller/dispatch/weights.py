@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from controller.dispatch.mode import (
     Arguments,
+    CallSpec,
     Execute,
     Mode,
     Options,
+    Planner,
     Returned,
     Split,
     each_rank,
@@ -21,10 +23,6 @@ from controller.transport.weights.index import families_of
 from controller.transport.weights.reader import Chunk, Reader
 from controller.weights import Weights
 from dataproto import DataProtoError, Metrics
-
-if TYPE_CHECKING:
-    from controller.call.plan import Planner
-    from controller.call.spec import CallSpec
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,15 +1,13 @@
-"""When a call is sent, and to whom: order, slots, retries, timeouts and faults.
+"""When a call is sent, and to whom, as a state machine with no thread, clock or Ray.
 
-`scheduler` is a group's thread. It reports each event to the `schedule`, which decides, and acts
-through `effects`. The schedule's words are defined in `records`, and each of its rules has a file:
+All of its state belongs to the control thread. `records` defines the words. `calls` sends calls
+and ends them, and `schedule` adds what happens to workers: they start, are lost and stop.
 
-- `order`: the place of a call among all others.
 - `unsent`: which call may go next.
-- `workers`: what a worker may start beside what it runs.
+- `workers`: what a worker may start beside what it runs, and when it is sick.
 - `routing`: which worker gets a piece or a session.
-- `health`: when a worker is sick, and when that is its own fault.
+- `replays`: what a new worker repeats, and which state the workers lack.
 - `deadlines`: when an attempt has taken too long.
-- `replacement`: whether a lost worker is replaced, and what the new one repeats.
-- `outages`: which calls a failed `replay` call takes down.
 - `faults`: what the errors say.
+- `blockers`: what a call is waiting for.
 """

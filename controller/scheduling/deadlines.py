@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Mapping
 
-from controller.scheduling.records import Attempt
+from controller.scheduling.records import Attempt, GroupSpec
 
 # How long past its timeout an async piece may take to be cancelled, before it counts as hung.
 CANCEL_SECONDS = 3.0
@@ -13,42 +13,41 @@ CANCEL_SECONDS = 3.0
 class Deadlines:
     """`attempts` are those under way, by number. One that leaves them loses its deadline."""
 
-    def __init__(
-        self, attempts: Mapping[int, Attempt], timeout: float | None, start_timeout: float
-    ) -> None:
-        self._attempts, self._timeout, self._start_timeout = attempts, timeout, start_timeout
+    def __init__(self, attempts: Mapping[int, Attempt], group: GroupSpec) -> None:
+        self._attempts, self._group = attempts, group
         self._heap: list[tuple[float, int]] = []
 
-    def limit(self, attempt: Attempt) -> float | None:
+    def limit(self, attempt: Attempt) -> float:
         """The seconds that the attempt may run."""
-        spec = attempt.state.spec
-        if attempt.is_repeat or spec.role is None:
-            return self._start_timeout
-        return (spec.queue.timeout if spec.queue else None) or self._timeout
+        rules = attempt.state.rules
+        if attempt.is_repeat:
+            return self._group.start_timeout
+        return math.inf if rules.overlap else rules.timeout or self._group.timeout or math.inf
 
     def start(self, attempt: Attempt, now: float) -> None:
-        if (limit := self.limit(attempt)) is not None:
-            is_cancelled_first = attempt.piece is not None and attempt.state.spec.is_async
+        if (limit := self.limit(attempt)) < math.inf:
+            is_cancelled_first = attempt.piece is not None and attempt.state.rules.is_async
             attempt.due = now + limit + CANCEL_SECONDS * is_cancelled_first
             self.set(attempt, attempt.due)
 
     def extend(self, attempt: Attempt, now: float, is_replaceable: bool) -> bool:
         """Give more time, if any is left, to an async piece whose event loop may be blocked.
 
-        A plain method or a `replay` call may be what keeps the piece from being cancelled, or the
-        piece may have blocked the event loop before that began. A worker that can be replaced gets
-        the piece's time once more. Giving up on any other breaks the group, so it gets all that a
-        call may take.
+        A plain method or a `replay` call may be what keeps the piece from being cancelled. A worker
+        that can be replaced gets the piece's time once more. Giving up on any other breaks the
+        group, so it gets all that a call may take.
         """
-        extra = self.limit(attempt) if is_replaceable else self._timeout
-        last = attempt.due + (extra or math.inf)
+        last = attempt.due + (
+            self.limit(attempt) if is_replaceable else self._group.timeout or math.inf
+        )
         if now < last:
             self.set(attempt, min(now + CANCEL_SECONDS, last))
         return now < last
 
     def set(self, attempt: Attempt, deadline: float) -> None:
-        attempt.deadline = deadline
-        heapq.heappush(self._heap, (deadline, attempt.number))
+        if self._group.has_processes:
+            attempt.deadline = deadline
+            heapq.heappush(self._heap, (deadline, attempt.number))
 
     def first(self) -> float:
         """The earliest deadline, or infinity."""

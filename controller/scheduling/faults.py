@@ -1,8 +1,12 @@
 """The errors that the schedule ends calls with."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from controller.errors import (
     StoreFullError,
@@ -11,13 +15,12 @@ from controller.errors import (
     WorkerTimeoutError,
     name_ranks,
 )
-from controller.scheduling.outages import FailedReplay
-from controller.scheduling.records import Attempt
 from controller.transport.messages import Cause, Failure
+from dataproto import DataProtoError
 
 _ERRORS: dict[Cause, type[WorkerError]] = {
     Cause.TIMED_OUT: WorkerTimeoutError,
-    Cause.INPUT_LOST: WorkerDiedError,
+    Cause.LOST: WorkerDiedError,
     Cause.STORE_FULL: StoreFullError,
 }
 
@@ -29,16 +32,49 @@ class Fault(NamedTuple):
     failure: Failure | None = None
     piece: int | None = None
 
+    def anew(self) -> Fault:
+        """An equal one for another call, since whoever reads an error may add to its message."""
+        return self._replace(error=copy.copy(self.error))
 
-def failed(attempt: Attempt) -> Fault:
-    ranks, method = sorted(attempt.failures), attempt.state.spec.method
-    failure = attempt.failures[ranks[0]]
+
+@dataclass(eq=False)
+class Outage:
+    """A failure that takes down many calls: a broken or closed group, or a failed `replay` call.
+
+    Their errors all name it, so that it is reported once. Any thread may note that it has been.
+    """
+
+    known_since: float = math.inf  # when it was raised to the driver, or the group was restarted
+
+    @property
+    def is_known(self) -> bool:
+        return self.known_since < math.inf
+
+    def note_known(self, now: float) -> None:
+        self.known_since = min(self.known_since, now)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outage, ()  # An error may be pickled, and another process has another clock.
+
+
+def outage_of(error: BaseException) -> Outage | None:
+    return vars(error).get("_outage")
+
+
+def blame(error: BaseException, outage: Outage | None = None) -> Outage:
+    """Name `outage`, or a new one, as the error's cause. One that it has already stays."""
+    return vars(error).setdefault("_outage", outage or Outage())
+
+
+def failed(method: str, failures: Mapping[int, Failure]) -> Fault:
+    ranks = sorted(failures)
+    failure = failures[ranks[0]]
     message = f"{method} failed on rank {ranks[0]}: {failure.summary}"
     kind = _ERRORS.get(failure.cause, WorkerError)
     return Fault(kind(message, ranks, method, failure.traceback), failure)
 
 
-def died(ranks: Sequence[int], method: str, details: str, is_replaced: bool) -> WorkerError:
+def died(method: str, ranks: Sequence[int], details: str, is_replaced: bool) -> WorkerError:
     then = ", and was replaced." if is_replaced else "; restart() the group."
     message = f"{name_ranks(ranks)} died, in or before {method}{then}"
     return WorkerDiedError(message, ranks, method, details)
@@ -51,50 +87,50 @@ def timed_out(
     return WorkerTimeoutError(message, ranks, method, stacks)
 
 
-def held_up(straggler: Attempt, method: str, seconds: float, stacks: str) -> WorkerTimeoutError:
-    advice = (
-        f"That call has failed, so they may be waiting in a collective, and {method} cannot run. "
-        "restart() frees them."
+def following(cause: Fault, method: str, words: str) -> Fault:
+    """What `method` fails with because of an outage. `words` lead up to the cause's message."""
+    error, summary = cause.error, str(cause.error).partition("\n")[0]
+    if isinstance(error, WorkerError):
+        new = type(error)(f"{words}: {summary}", error.ranks, error.method, error.remote_traceback)
+    else:
+        new = WorkerError(f"{words}: {type(error).__name__}: {summary}", (), method)
+    blame(new, blame(error))
+    return Fault(new, cause.failure)
+
+
+class Refusal(NamedTuple):
+    """Why a group takes no call: it is broken, or closed."""
+
+    cause: Fault
+    words: str  # that lead up to the cause, with a place for the method
+
+    def of(self, method: str) -> Fault:
+        return following(self.cause, method, self.words.format(method))
+
+
+def broken(fault: Fault) -> Refusal:
+    words = "Cannot run {} until restart(), after an earlier failure"
+    copied = fault.anew()  # The traceback of an error that is raised keeps its group alive.
+    blame(copied.error, blame(fault.error))
+    return Refusal(copied, words)
+
+
+def stopped(reason: str, now: float) -> Refusal:
+    blame(error := WorkerError(f"the group {reason}."), Outage(known_since=now))
+    return Refusal(Fault(error), "Cannot finish {}")
+
+
+def session_lost(rank: int, reason: str) -> Fault:
+    message = f"The state of this session is gone: rank {rank} {reason}, and was replaced."
+    return Fault(WorkerDiedError(message, [rank]))
+
+
+def undeclared(method: str) -> Fault:
+    error = DataProtoError(
+        f"{method} probably sets its workers' state, since it takes tensors or returns None. This "
+        "group can replace a worker, and the new one would lack that state. Register the method "
+        "with replay=True to have it repeated there, with replay=False if it sets no state, or "
+        'with replay="never" if it cannot be repeated.'
     )
-    ranks = sorted(straggler.waiting)
-    return timed_out(straggler.state.spec.method, ranks, seconds, advice, stacks)
-
-
-def after(fault: WorkerError, method: str) -> WorkerError:
-    """What any call raises once `fault` has broken the group."""
-    message = f"Cannot run {method} until restart(), after an earlier failure: {fault}"
-    error = type(fault)(message, fault.ranks, fault.method)
-    error.__cause__ = fault
-    return error
-
-
-def of_replay(error: BaseException, method: str) -> WorkerError:
-    """What is kept of a `replay` call's error, which may be any error of one of its arguments."""
-    summary = str(error).partition("\n")[0]
-    if not isinstance(error, WorkerError):
-        return WorkerError(f"{type(error).__name__}: {summary}", (), method)
-    return type(error)(summary, error.ranks, error.method, error.remote_traceback)
-
-
-def after_replay(failed: FailedReplay, method: str) -> Fault:
-    """What a queue call ends with, that would have run on the state that `failed` did not set."""
-    cause = failed.error
-    summary = str(cause).partition("\n")[0]
-    message = f"{method} needs the state that {failed.spec.method} sets, and that failed: {summary}"
-    error = type(cause)(message, cause.ranks, cause.method, cause.remote_traceback)
-    failed.outage.mark(error)
-    return Fault(error, failed.failure)
-
-
-def session_lost(rank: int, details: str) -> WorkerError:
-    message = f"The state of this session is gone: rank {rank} {details}, and was replaced."
-    return WorkerDiedError(message, [rank])
-
-
-def anew(fault: Fault) -> Fault:
-    """An equal fault for another call, since whoever reads an error may add to its message."""
-    return fault._replace(error=copy.copy(fault.error))
-
-
-def stopped(method: str, reason: str) -> WorkerError:
-    return WorkerError(f"Cannot finish {method}: the group {reason}.", (), method)
+    blame(error)
+    return Fault(error)

@@ -6,33 +6,36 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from controller.scheduling.health import Health
-from controller.scheduling.records import Attempt, Piece, SessionState
+from controller.scheduling.records import Attempt, Breaker, Piece, SessionState
+
+
+@dataclass(eq=False, slots=True)
+class Start:
+    """Workers that start together. They serve once all of them have caught up."""
+
+    ranks: range
+    is_of_the_group: bool  # If not, the other workers go on meanwhile.
+    has_processes: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class WorkerState:
-    generation: int = 0  # how many times it has been replaced
-    losses: int = 0  # deaths in a row that no piece was to blame for
+    start: Start | None = None  # until it serves
+    is_joining: bool = False  # It is being added, and no ordinary call is planned for it yet.
+    is_draining: bool = False  # It takes no new work, and exits when it has finished what it has.
+    losses: int = 0  # of its predecessors, in a row, with no piece to blame
+    is_irreplaceable: bool = False  # It holds state that no successor could have.
+    breaker: Breaker = field(default_factory=Breaker)
     held: deque[Attempt] = field(default_factory=deque)  # ordinary calls and repeats, not yet sent
-    running: dict[Attempt, float] = field(default_factory=dict)  # when each was sent, in order
+    running: dict[Attempt, float] = field(default_factory=dict)  # since when, in the order sent
+    failed: list[Attempt] = field(default_factory=list)  # here, and not yet over on its peers
     sessions: dict[SessionState, None] = field(default_factory=dict)
-    health: Health = field(default_factory=Health)
-    last_piece: int = -1  # the number of the last attempt of a piece
+    last_piece: int = -1  # the number of its last attempt at a piece
     last_session: int = -1  # how many sessions the group had placed before its last
-    settled: int = -1  # see `Envelope`
-    in_process_group: bool = False
     # Counts of the running attempts:
-    exclusive: int = 0  # those that leave room for no piece
-    replays: int = 0
-    repeats: int = 0
+    blocking: int = 0  # those beside which nothing may start
+    alone: int = 0  # those beside which no piece may start
     async_pieces: Counter[Hashable] = field(default_factory=Counter)  # by method
-    async_calls: int = 0  # ordinary ones, with which pieces may overlap
-
-    @property
-    def is_new(self) -> bool:
-        """Whether it is still catching up with the worker that it replaces."""
-        return bool(self.repeats or (self.held and self.held[0].is_repeat))
 
     def begin(self, attempt: Attempt, now: float) -> None:
         self.running[attempt] = now
@@ -42,39 +45,37 @@ class WorkerState:
         del self.running[attempt]
         self._count(attempt, -1)
 
-    def may_start(self, attempt: Attempt) -> bool:
-        """A `replay` call sets the worker's state, so whatever depends on that waits for it."""
-        state = attempt.state
-        return not (self.repeats or (self.replays and (state.spec.replay or state.has_batch)))
+    def in_the_way(self, attempt: Attempt) -> Attempt | None:
+        """What has to end here before an ordinary call, or a repeat, may start."""
+        if self.failed:  # Its peers may be in a collective, which this call's would be paired with.
+            return self.failed[0]
+        rules = attempt.state.rules
+        for each in self.running if self.blocking or rules.replay else ():
+            is_urgent = rules.priority > each.state.priority
+            if is_blocking(each) or (rules.replay and each.piece is not None and not is_urgent):
+                return each
+        return None
 
     def has_room(self, piece: Piece) -> bool:
         """Whether the piece would start at once."""
-        if self.exclusive or self.held:
+        if self.blocking or self.alone or self.held or self.start:
+            return False
+        if self.failed and any(each.state.rules.replay for each in self.failed):
             return False
         if piece.runs_alone:
             return not self.async_pieces.total()
-        spec = piece.state.spec
-        return self.async_pieces[spec.key] < spec.queue.slots  # type: ignore[union-attr]
-
-    def begun(self) -> list[Attempt]:
-        """A synchronous method blocks the worker, so later attempts have not started."""
-        begun = []
-        for attempt in self.running:
-            begun.append(attempt)
-            if not attempt.state.spec.is_async:
-                break
-        return begun
-
-    def may_block_its_loop(self) -> bool:
-        return bool(self.replays) or any(not each.state.spec.is_async for each in self.running)
+        rules = piece.state.rules
+        return self.async_pieces[rules.key] < rules.slots
 
     def _count(self, attempt: Attempt, change: int) -> None:
-        spec, piece = attempt.state.spec, attempt.piece
-        self.replays += change * spec.replay
-        self.repeats += change * attempt.is_repeat
-        if spec.replay or not spec.is_async or (piece is not None and piece.runs_alone):
-            self.exclusive += change
-        elif piece is not None:
-            self.async_pieces[spec.key] += change
-        else:
-            self.async_calls += change
+        if is_blocking(attempt):
+            self.blocking += change
+        elif attempt.is_alone:
+            self.alone += change
+        elif attempt.piece is not None:
+            self.async_pieces[attempt.state.rules.key] += change
+
+
+def is_blocking(attempt: Attempt) -> bool:
+    rules = attempt.state.rules
+    return not (rules.overlap if attempt.piece is None else rules.is_async)

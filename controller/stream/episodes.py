@@ -6,22 +6,25 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import logging
-import os
-import sys
-import threading
 from collections import deque
-from collections.abc import Collection, Coroutine, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any
 
-from controller import tracing, waiting
+from controller import tracing
 from controller.backends.stacks import Stack, of_tasks
-from controller.call import context
-from controller.call.pending import Call
-from controller.call.spec import SessionSpec
+from controller.call import scheduler as schedulers
+from controller.call.call import Call, cancel_soon
+from controller.call.submit import Hold
+from controller.control import waiting
+from controller.control.caller import CALLER, Caller
+from controller.control.graph import Blockers, Node, when_done
+from controller.control.order import Order
+from controller.control.waiting import EPISODES, Wait
 from controller.future import DataProtoFuture, as_future
-from controller.scheduling import order
-from controller.sessions import Session
+from controller.scheduling.records import Gate
+from controller.stream.tries import Future, Try
 from controller.transport.store import PROCESS_STORE
 from dataproto import DataProto, DataProtoError, Metrics, transit
 
@@ -29,116 +32,108 @@ _log = logging.getLogger("controller")
 CLEANUP_SECONDS = 10.0  # that cancelled episodes get for their `finally` blocks
 
 
-class Episode(waiting.Watchable):
-    """It has ended once its coroutine has, and every call and session that it made."""
+class Episode(Try):
+    """It has ended once its coroutine has, and every call that it made.
 
-    def __init__(self, unit: int, coroutine: Coroutine[Any, Any, Any]) -> None:
-        """Take a place in the order. It starts with the next `LOOP.start`."""
-        super().__init__()
-        self.unit, self.coroutine, self.order = unit, coroutine, order.next_order()
-        self._context = contextvars.copy_context()
+    Until then its attributes belong to the event loop. Other threads only add calls and sessions.
+    """
+
+    def __init__(
+        self,
+        unit: int,
+        start: int,
+        order: Order,
+        load: Future | None,
+        coroutine: Coroutine[Any, Any, Any],
+    ) -> None:
+        super().__init__(unit, start, order, load)
+        self._coroutine, self._context = coroutine, contextvars.copy_context()
         self._calls: deque[Call] = deque()  # whose metrics have yet to be taken
+        self._sessions: list[Hold] = []
         self._measured: list[Metrics] = []
-        self._sessions: list[Session] = []
-        self._tasks: set[asyncio.Task[Any]] = set()  # its own, and those that have used a group
         self._task: asyncio.Task[None] | None = None
-        self._is_cancelled = self._is_winding_up = False
-        self._returned: Any = None
-        self._error: BaseException | None = None
-        self._future: DataProtoFuture[DataProto] | None = None
+        self._has_begun = False
 
-    # For its stream
+    def rows(self) -> Future:
+        future = super().rows()
+        self._take_metrics()
+        if self._measured:
+            future = self._future = future.union(DataProto(metrics=Metrics(self._measured)))
+            self._measured = []
+        return future
 
-    @property
-    def parts(self) -> Sequence[waiting.Watchable]:
-        return [self]
+    def cancel(self) -> None:
+        if not self.is_done:
+            EPISODES.call(self._cancel)
 
-    def calls(self) -> Sequence[Call]:
+    def abandon(self) -> None:
+        """It must hold up no other call. Those of its stateful sessions still run."""
+        calls, sessions = self._calls.copy(), self._sessions.copy()
+        for call in calls:  # The stream answers for the failure of the episode alone.
+            call.claim()
+        cancel_soon([call for call in calls if not (call.state and call.state.is_pinned)])
+        for each in sessions:
+            each.release()
+
+    def adopt(self, node: Node) -> None:
+        if self.is_done:
+            return
+        if isinstance(node, Hold):
+            self._sessions.append(node)
+        elif isinstance(node, Call):
+            if self._calls and EPISODES.is_current():
+                with contextlib.suppress(DataProtoError):  # `rows` raises it.
+                    self._take_metrics()
+            self._calls.append(node)
+
+    def calls(self) -> list[Call]:
         return [call for call in self._calls.copy() if not call.is_done]
-
-    def sessions(self) -> Sequence[SessionSpec]:
-        return [each._spec for each in self._sessions.copy() if each._spec is not None]
 
     def stacks(self) -> list[Stack]:
         return of_tasks([task] if (task := self._task) else [])
 
-    def future(self) -> DataProtoFuture[DataProto]:
-        if self._error is not None:
-            raise self._error
-        if self._future is None:
-            self._take_metrics()
-            future = self._returned
-            if self._measured:
-                future = future.union(DataProto(metrics=Metrics(self._measured)))
-            self._future, self._returned, self._measured = future, None, []
-        return self._future
+    def blockers(self) -> Blockers:
+        if self._task is None and self.load is not None:
+            return Blockers("waits for its load to be sent", self.load._calls)
+        return super().blockers()
 
-    def cancel(self) -> None:
-        if not self.is_done:
-            LOOP.call(self._cancel)
-
-    def abandon(self) -> None:
-        """Its time to clean up is over, so it must hold up no other call."""
-        for each in self._sessions.copy():
-            each._close()
-        self._cancel_calls()
-
-    # For the calls and sessions that are made in it
-
-    def adopt_call(self, call: Call) -> None:
-        if waiting.is_on_episode_loop() and not self.is_done:
-            # A result that cannot be read is no fault of this call. `future` raises that.
-            with contextlib.suppress(DataProtoError):
-                self._take_metrics()
-        self._adopt(call, self._calls)
-
-    def adopt_session(self, session: Session) -> None:
-        self._adopt(session, self._sessions)
-
-    def _adopt(self, made: Any, among: MutableSequence[Any]) -> None:
-        if not self.is_done:
-            among.append(made)
-            if waiting.is_on_episode_loop() and (task := asyncio.current_task()) is not None:
-                self._tasks.add(task)
-
-    def _take_metrics(self) -> None:
-        """In the order of the calls, which are then let go of: thousands of episodes add up."""
-        while self._calls and self._calls[0].is_done:
-            self._measured += filter(None, self._calls[0].metrics())
-            self._calls.popleft()
-
-    # On the loop
+    def progress(self) -> int:
+        """Its calls do not count, since it may go on making them for ever."""
+        return 0
 
     def begin(self) -> None:
-        if self._task is None and not self.is_done:  # After Ctrl-C, it may be asked twice.
+        if self._task is None and not self.is_done:
             self._task = asyncio.get_running_loop().create_task(self._run(), context=self._context)
 
     async def _run(self) -> None:
-        context.episode.set(self)
-        context.holds.set(())
-        tracing.begin(self, tracing.DRIVER, tracing.EPISODES, f"unit {self.unit}")
+        CALLER.set(Caller(self.order, self))
+        self._has_begun = True
+        if tracing.is_on():
+            tracing.begin(self, tracing.DRIVER, tracing.EPISODES, self.name)
         try:
-            with order.ahead_of(self.order):
-                if self._is_cancelled:
-                    raise asyncio.CancelledError
-                self._returned = await self._checked(await self.coroutine)
-                while unfinished := self.calls():  # Their metrics ride with the unit too.
-                    await waiting.done(unfinished[:1])
+            if self.is_ending:
+                raise asyncio.CancelledError
+            for call in () if self.load is None else self.load._calls:
+                call.raise_if_failed()
+            self._future = await self._checked(await self._coroutine)
+            while unfinished := self.calls():  # Their metrics ride with the unit too.
+                await Wait([unfinished[:1]]).suspend()
+            for each in self._sessions:
+                each.release()
         except BaseException as error:
-            self._is_winding_up, self._error = True, _as_exception(error, self.unit)
-            self.coroutine.close()
+            self.is_ending, self._error = True, _as_exception(error, self.unit)
+            self._coroutine.close()
             await self._wind_up()
         finally:
-            for each in self._sessions:
-                each._close()
-            self._sessions, self._tasks, self._task = [], set(), None
+            self._sessions, self._task = [], None
             self._context = contextvars.Context()  # It refers to this episode.
-            tracing.end(self, failed=self._error is not None)
-            self._finish(has_failed=self._error is not None)
+            if tracing.is_on():
+                tracing.end(self, failed=self._error is not None)
+            self.finish(has_failed=self._error is not None)
 
-    async def _checked(self, returned: Any) -> Any:
+    async def _checked(self, returned: Any) -> Future:
         if isinstance(returned, DataProtoFuture):
-            await waiting.done(returned._calls)
+            await Wait([returned._calls]).suspend()
             for call in returned._calls:
                 call.raise_if_failed()
         elif not transit.is_batch(returned):
@@ -149,114 +144,102 @@ class Episode(waiting.Watchable):
 
     async def _wind_up(self) -> None:
         """After a failure in `gather`, its other tasks would go on beside the unit's next try."""
-        others = [task for task in self._tasks if task is not self._task and not task.done()]
-        for task in others:
+        for task in (others := list(self.tasks)):
             if not task.cancelling():
                 task.cancel()
         if others:
             await asyncio.wait(others, timeout=CLEANUP_SECONDS)
-        self._cancel_calls()
+        self.abandon()
         self._calls.clear()
 
     def _cancel(self) -> None:
-        if self.is_done or self._is_cancelled or self._is_winding_up:
-            return
-        self._is_cancelled = True
-        if self._task is not None and self._has_begun():
-            self._task.cancel()
-            self._cancel_calls()
-        self.begin()  # If it never had, it ends at once.
+        if not (self.is_done or self.is_ending):
+            self.is_ending = True
+            if self._task is not None and self._has_begun:
+                self._task.cancel()
+                cancel_soon([c for c in self.calls() if not (c.state and c.state.is_pinned)])
+            self.begin()  # If it never had, it ends at once.
 
-    def _has_begun(self) -> bool:
-        return self._context.get(context.episode) is self
-
-    def _cancel_calls(self) -> None:
-        for call in reversed(self.calls()):
-            call.scheduler.post(call.scheduler.schedule.cancel, call, True)
+    def _take_metrics(self) -> None:
+        """In the order of the calls, which are then let go of: thousands of episodes add up."""
+        while self._calls and self._calls[0].is_done:
+            self._measured += filter(None, self._calls[0].metrics())
+            self._calls.popleft()
 
 
-class _Loop:
-    """The event loop of all episodes. Its thread starts with the first."""
+def start(episodes: Sequence[Episode], load: Future | None) -> None:
+    """Start the episodes, so that no later load can come before the sessions that they open first.
 
-    _loop: asyncio.AbstractEventLoop | None
-    _lock: threading.RLock
-    _tasks_made: int
+    With no `load` this returns once each has come to its first wait. With one they start when that
+    has been sent, and until then a gate in each group keeps their place.
+    """
+    started = Node()
 
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+    def have_ended() -> None:  # They may have been cancelled before they started.
+        started.finish()
+        EPISODES.release(started)
 
-    def call(self, function: Any, *args: Any) -> None:
-        self._running().call_soon_threadsafe(function, *args)
-
-    def start(self, episodes: Collection[Episode], about: waiting.Wait) -> None:
-        """Return once each, and every task that they start, has come to its first wait."""
-        started = waiting.Signal()
-        self.call(self._start, episodes, started)
-        waiting.wait_for([[started]], 1, None, lends_thread=False, about=about)
-
-    def _start(self, episodes: Collection[Episode], started: waiting.Signal) -> None:
-        for episode in episodes:
-            episode.begin()
-        self._await_first_steps(self._tasks_made - 1, started)
-
-    def _await_first_steps(self, tasks_made: int, started: waiting.Signal) -> None:
-        # A task takes its first step in the loop's next round. So a round that makes none is last.
-        if tasks_made == self._tasks_made:
-            started.set()
-        else:
-            self._running().call_soon(self._await_first_steps, self._tasks_made, started)
-
-    def _make_task(self, loop: Any, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-        self._tasks_made += 1
-        return asyncio.Task(coroutine, loop=loop, **options)
-
-    def _running(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._loop.set_task_factory(self._make_task)
-                # Jobs of `to_thread` may wait for a load that waits for other such jobs.
-                pool = concurrent.futures.ThreadPoolExecutor(sys.maxsize, "dataproto-to-thread")
-                self._loop.set_default_executor(pool)
-                threading.Thread(target=self._run, name="dataproto-episodes", daemon=True).start()
-            return self._loop
-
-    def _run(self) -> None:
-        waiting.episode_threads[threading.get_ident()] = waiting.Waker(self._running())
-        while True:
-            try:
-                self._running().run_forever()
-            except (SystemExit, KeyboardInterrupt):  # Whoever awaits that task gets it too.
-                _log.exception("A task of an episode raised.")
-
-    def _reset(self) -> None:
-        self._loop, self._lock, self._tasks_made = None, threading.RLock(), 0
-        waiting.episode_threads.clear()
-
-
-LOOP = _Loop()
+    EPISODES.keep(started)
+    _when_all_have_ended(episodes, have_ended)
+    begin = functools.partial(EPISODES.call, _begin, episodes, started)
+    if load is None:
+        begin()
+        Wait([[started]], name="episodes to start", about=lambda: [episodes]).block(lends=False)
+        return
+    order, loading = CALLER.get().next_place(), {call.scheduler for call in load._calls}
+    for scheduler in schedulers.running.copy():
+        gate = Hold(scheduler, order, f"the place of {episodes[0].name}", episodes[0])
+        scheduler.post(
+            scheduler.schedule.add_gate, Gate(order, gate, holds_all=scheduler in loading)
+        )
+        started.watch(lambda _, gate=gate: gate.release())  # type: ignore[misc]
+    when_done([call.sent() for call in load._calls], begin)
 
 
 def wait_for_cleanup(episodes: Collection[Episode]) -> None:
     """Give cancelled episodes a bounded time for their `finally` blocks."""
-    if not episodes:
+    if not (episodes := [each for each in episodes if not each.is_done]):
         return
-    if waiting.is_on_episode_loop() or waiting.is_scheduling():
+    if waiting.must_not_block():
         for episode in episodes:
-            LOOP.call(LOOP._running().call_later, CLEANUP_SECONDS, episode.abandon)
+            EPISODES.call(_abandon_later, episode)
         return
-    about = waiting.Wait(lambda: (), "cancelled episodes to end")
-    waiting.wait_for([[each] for each in episodes], len(episodes), CLEANUP_SECONDS, about=about)
+    each_alone = [[each] for each in episodes]
+    Wait(each_alone, len(episodes), "cancelled episodes to end", about=list).block(CLEANUP_SECONDS)
     if late := [each for each in episodes if not each.is_done]:
-        units = ", ".join(str(each.unit) for each in late[:8])
         _log.warning(
             "The episodes of units %s have not ended %g s after they were cancelled. Their "
             "sessions are closed.",
-            *(units, CLEANUP_SECONDS),
+            *(", ".join(str(each.unit) for each in late[:8]), CLEANUP_SECONDS),
         )
         for episode in late:
             episode.abandon()
+
+
+def _begin(episodes: Sequence[Episode], started: Node, tasks_made: int = -1) -> None:
+    """A task takes its first step in the loop's next round, so a round that makes none is last."""
+    for episode in episodes if tasks_made < 0 else ():
+        episode.begin()
+    if (count := sum(episode.tasks_made for episode in episodes)) == tasks_made:
+        started.finish()
+    else:
+        asyncio.get_running_loop().call_soon(_begin, episodes, started, count)
+
+
+def _when_all_have_ended(nodes: Collection[Node], callback: Callable[[], object]) -> None:
+    left = {id(node) for node in nodes}
+
+    def watcher(node: Node) -> None:
+        left.discard(id(node))
+        if not left:
+            callback()
+
+    for node in nodes:
+        node.watch(watcher)
+
+
+def _abandon_later(episode: Episode) -> None:
+    asyncio.get_running_loop().call_later(CLEANUP_SECONDS, episode.abandon)
 
 
 def _as_exception(error: BaseException, unit: int) -> BaseException:

@@ -1,15 +1,18 @@
 """What has become of each unit. Every change here is made whole, whenever Ctrl-C comes."""
 
-import functools
+from __future__ import annotations
+
+import copy
 import heapq
 from collections import deque
 from collections.abc import Iterable
 
-from controller import waiting
-from controller.interrupts import uninterrupted
+from controller.control.graph import Node
+from controller.control.interrupts import uninterrupted
 from controller.stream.episodes import Episode
 from controller.stream.selection import Selection
-from controller.stream.units import Unit
+from controller.stream.tries import Try
+from dataproto import Metrics
 
 
 class Ledger:
@@ -17,11 +20,12 @@ class Ledger:
 
     def __init__(self, selection: Selection) -> None:
         self.batches = self.started = self.delivered = self.rejected = self.rejected_in_a_row = 0
-        self.under_way: dict[int, Unit] = {}
-        self.kept: dict[int, Unit] = {}
+        self.under_way: dict[int, Try] = {}
+        self.kept: dict[int, Try] = {}
         self.to_restart: list[int] = []  # a heap
         self.failures: dict[int, int] = {}  # the tries that pending units have used up
-        self.unbegun: list[Episode] = []  # The stream clears this once they have begun.
+        self.metrics = Metrics()  # for the next batch
+        self.unbegun: list[Episode] = []  # The stream clears this once it has started them.
         self._unjudged = selection
         self._finished = _Finished()
 
@@ -32,80 +36,88 @@ class Ledger:
     def next_to_start(self) -> int:
         return self.to_restart[0] if self.to_restart else self.started
 
-    def next_to_judge(self) -> Unit | waiting.Signal:
-        """A finished unit that may take the batch's next place, or else what to wait for."""
+    def next_to_judge(self) -> Try | Node:
+        """The try that takes the batch's next place, or what to wait for before asking again."""
         finished = self._finished
-        finished.news = news = waiting.Signal()
-        while finished.units:
-            number, serial = finished.units[0]
-            if number in self._unjudged and self.under_way[number].serial == serial:
-                self._unjudged.finish(number)
-            finished.units.popleft()
-        first = self._unjudged.next(self.batches, len(self.kept))
-        return news if first is None else self.under_way[first]
+        finished.news = news = Node()
+        while finished.tries:
+            unit = (first := finished.tries[0]).unit
+            if unit in self._unjudged and self.under_way[unit] is first:
+                self._unjudged.finish(unit)
+            finished.tries.popleft()
+        found = self._unjudged.next(self.batches, len(self.kept))
+        return news if found is None else self.under_way[found]
 
-    def candidates(self) -> list[Unit]:
-        """The units that may take that place, finished or not."""
-        units = map(self.under_way.get, self._unjudged.candidates(self.batches, len(self.kept)))
-        return [unit for unit in units if unit is not None]  # The watchdog may ask too late.
+    def candidates(self) -> list[Try]:
+        """The tries that may take that place, finished or not."""
+        tries = map(self.under_way.get, self._unjudged.candidates(self.batches, len(self.kept)))
+        return [each for each in tries if each is not None]  # The watchdog may ask too late.
 
     @uninterrupted()
-    def start(self, unit: Unit) -> None:
+    def start(self, one: Try) -> None:
         """Of the unit that is `next_to_start`."""
         if self.to_restart:
             heapq.heappop(self.to_restart)
         else:
             self.started += 1
-        self.add(unit)
+        self.add(one)
 
-    def add(self, unit: Unit) -> None:
-        self.under_way[unit.number] = unit
-        if isinstance(unit.production, Episode):
-            self.unbegun.append(unit.production)
-        self._unjudged.add(unit.number, unit.start)
-        note = functools.partial(self._finished.add, unit.number, unit.serial)
-        waiting.when_done(unit.production.parts, note)
-
-    @uninterrupted()
-    def keep(self, unit: Unit) -> None:
-        self._unjudged.remove(unit.number)
-        self.kept[unit.number], self.rejected_in_a_row = unit, 0
+    def add(self, one: Try) -> None:
+        self.under_way[one.unit] = one
+        if isinstance(one, Episode):
+            self.unbegun.append(one)
+        self._unjudged.add(one.unit, one.start)
+        if not self._unjudged.is_in_order:
+            one.watch(self._finished.add)
 
     @uninterrupted()
-    def reject(self, unit: Unit) -> None:
-        self._remove(unit)
-        self.failures.pop(unit.number, None)
+    def keep(self, one: Try) -> None:
+        self._unjudged.remove(one.unit)
+        self.kept[one.unit], self.rejected_in_a_row = one, 0
+
+    @uninterrupted()
+    def reject(self, one: Try, measured: Metrics) -> None:
+        self._remove(one)
+        self.failures.pop(one.unit, None)
         self.rejected += 1
         self.rejected_in_a_row += 1
+        self.metrics.add("stream/rejected", 1, reduce="sum")
+        self.metrics.merge(measured)  # This comes last, so that if it raises, it does so once.
 
     @uninterrupted()
-    def restart_later(self, units: Iterable[Unit]) -> None:
-        for unit in units:
-            self._remove(unit)
-            heapq.heappush(self.to_restart, unit.number)
+    def retry(self, one: Try) -> None:
+        self.failures[one.unit] = self.failures.get(one.unit, 0) + 1
+        self.metrics.add("stream/retries", 1, reduce="sum")
+        self.restart_later([one])
 
     @uninterrupted()
-    def deliver_kept(self) -> None:
-        for number in self.kept:
-            del self.under_way[number]
-            self.failures.pop(number, None)
-        self.delivered += len(self.kept)
-        self.batches += 1
-        self.kept = {}
+    def restart_later(self, tries: Iterable[Try]) -> None:
+        for each in tries:
+            self._remove(each)
+            heapq.heappush(self.to_restart, each.unit)
 
-    def _remove(self, unit: Unit) -> None:
-        del self.under_way[unit.number]
-        if self.kept.pop(unit.number, None) is None:
-            self._unjudged.remove(unit.number)
+    def after_delivery(self) -> Ledger:
+        """The ledger once the kept units have been handed out. This one stays as it is."""
+        after, kept = copy.copy(self), self.kept
+        after.under_way = {unit: each for unit, each in self.under_way.items() if unit not in kept}
+        after.failures = {unit: count for unit, count in self.failures.items() if unit not in kept}
+        after.delivered, after.batches = self.delivered + len(kept), self.batches + 1
+        after.kept, after.metrics = {}, Metrics()
+        return after
+
+    def _remove(self, one: Try) -> None:
+        del self.under_way[one.unit]
+        if self.kept.pop(one.unit, None) is None:
+            self._unjudged.remove(one.unit)
 
 
 class _Finished:
-    """Units as they finish, from any thread. It does not keep its stream alive."""
+    """Tries as they finish, from any thread. It does not keep its stream alive."""
 
     def __init__(self) -> None:
-        self.units: deque[tuple[int, int]] = deque()  # each number and serial
-        self.news = waiting.Signal()
+        self.tries: deque[Try] = deque()
+        self.news = Node()
 
-    def add(self, number: int, serial: int) -> None:
-        self.units.append((number, serial))
-        self.news.set()
+    def add(self, one: Try) -> None:
+        self.tries.append(one)
+        self.news.finish()

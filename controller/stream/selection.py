@@ -12,7 +12,7 @@ class Selection:
 
     def __init__(self, batch_size: int, max_staleness: int, is_in_order: bool) -> None:
         self._batch_size, self._max_staleness = batch_size, max_staleness
-        self._is_in_order = is_in_order
+        self.is_in_order = is_in_order
         self._starts: dict[int, int] = {}
         self._counts: Counter[int] = Counter()  # by start
         # Heaps of numbers. One that has been removed stays until it comes to the top.
@@ -29,13 +29,12 @@ class Selection:
     def add(self, number: int, start: int) -> None:
         self._starts[number] = start
         self._counts[start] += 1
-        if self._is_in_order:
+        if self.is_in_order:
             heapq.heappush(self._all, number)
 
     def finish(self, number: int) -> None:
         self._is_finished.add(number)
-        if not self._is_in_order:
-            heapq.heappush(self._finished[self._starts[number]], number)
+        heapq.heappush(self._finished[self._starts[number]], number)
 
     def remove(self, number: int) -> None:
         start = self._starts.pop(number)
@@ -46,9 +45,12 @@ class Selection:
             self._finished.pop(start, None)
 
     def next(self, batches: int, kept: int) -> int | None:
-        """The first finished unit that may follow `kept` others into the batch, if there is one."""
-        if self._is_in_order:
-            return first if (first := self._first()) in self._is_finished else None
+        """The first finished unit that may follow `kept` others into the batch, if there is one.
+
+        In source order there is no choice, so it is the next unit, finished or not.
+        """
+        if self.is_in_order:
+            return self._first()
         latest, firsts = self._latest_start(batches, kept), []
         for start, heap in self._finished.items():
             while heap and not (heap[0] in self._is_finished and self._starts[heap[0]] == start):
@@ -62,7 +64,7 @@ class Selection:
 
         Unless they are in order, this changes nothing, and any thread may ask.
         """
-        if self._is_in_order:
+        if self.is_in_order:
             return [self._first()]
         latest, starts = self._latest_start(batches, kept), self._starts.copy()
         return sorted(number for number, start in starts.items() if start <= latest)

@@ -1,5 +1,6 @@
 """Where a stream is: as the dict of `state_dict`, and as the folder of `save`."""
 
+import hashlib
 import itertools
 import json
 import math
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from dataproto import DataProto, DataProtoError, transit
 
 STATE_VERSION = 1
-FOLDER_VERSION = 1
+FOLDER_VERSION = 2
 _INDEX = "stream.json"
 COUNTS = "batches", "started", "delivered", "rejected", "rejected_in_a_row"
 
@@ -79,8 +80,9 @@ def write_folder(folder: str | os.PathLike[str], state: Mapping[str, Any]) -> No
         for number, batch in state["results"].items():
             batch = batch if isinstance(batch, DataProto) else DataProto.from_tensordict(batch)
             batch.save_to_disk(scratch / f"{number}.safetensors")
+        index["files"] = {path.name: _digest_of(path) for path in sorted(scratch.iterdir())}
     with transit.replacing(root / _INDEX) as scratch:
-        scratch.write_text(json.dumps(index))
+        scratch.write_text(json.dumps(index | {"sha256": _digest(index)}))
     for path in older:
         transit.remove(path)
 
@@ -91,6 +93,9 @@ def read_folder(folder: str | os.PathLike[str], allow_pickle: bool) -> dict[str,
         index = json.loads(path.read_bytes())
         if (version := index["folder_version"]) > FOLDER_VERSION:
             raise DataProtoError(f"{path} has the newer version {version}. Upgrade dataproto.")
+        if version != 1 or "sha256" in index:  # Version 1 has no checksums.
+            if index.pop("sha256") != _digest(index):
+                raise ValueError("its checksum does not match")
         units = path.with_name(index["units"])
         files = {int(n): units / f"{int(n)}.safetensors" for n in index["results"]}
     except DataProtoError:
@@ -101,5 +106,17 @@ def read_folder(folder: str | os.PathLike[str], allow_pickle: bool) -> dict[str,
         raise DataProtoError(f"{path} is damaged: {error!r}.") from error
     if missing := [file for file in files.values() if not file.is_file()]:
         raise DataProtoError(f"The saved stream is damaged: {missing[0]} is missing.")
+    for file in files.values() if version > 1 else ():
+        if _digest_of(file) != index["files"].get(file.name):
+            raise DataProtoError(f"The saved stream is damaged: {file} is not as it was saved.")
     results = {n: DataProto.load_from_disk(file, allow_pickle) for n, file in files.items()}
     return index | {"results": results}
+
+
+def _digest(index: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index).encode()).hexdigest()
+
+
+def _digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

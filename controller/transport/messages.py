@@ -14,12 +14,13 @@ import numpy as np
 from controller.transport.fields import SentFields, SharedValues
 from controller.transport.packet import Packed
 from controller.transport.reads import Read
+from controller.transport.store import Handle
 from controller.transport.values import ValueHeader
 from controller.transport.weights.writer import Manifest
 from dataproto.transit import Column, Key, Schema, ShardInfo
 
 ArgumentKey = int | str  # an argument's position or its keyword
-Place = ArgumentKey
+Message = list[Handle]
 
 
 class WeightsMessage(list[Any]):
@@ -72,18 +73,15 @@ Assignment = tuple[int, dict[ArgumentKey, ArgumentAt]]  # the task's number, and
 class Envelope(NamedTuple):
     """What is known only when a message is sent."""
 
-    number: int  # of this sending, in the group's order
-    # The last failure on this rank whose call has ended on all ranks. None for a task that runs
-    # on one rank by itself, and so can be in no collective.
-    settled: int | None
+    number: int  # of this attempt, in its group
     is_collected: bool
+    failed_tries: int = 0  # of a piece
 
 
 class Cause(Enum):
     RAISED = auto()
     TIMED_OUT = auto()  # and was cancelled
-    DIED = auto()
-    INPUT_LOST = auto()
+    LOST = auto()  # Its input was lost with a node.
     STORE_FULL = auto()
     INTERRUPTED = auto()  # by Ctrl-C, on the local backend
 
@@ -94,9 +92,6 @@ class Failure(NamedTuple):
     traceback: str = ""
     exception: Packed | None = None
     wrote_to_store: bool = False
-    # False after a death that is known not to be this message's doing: the process had not begun
-    # it, or its whole node was lost.
-    had_begun: bool = True
 
 
 class BatchHeader(NamedTuple):
@@ -130,4 +125,10 @@ class Reply(NamedTuple):
     result: Header | Failure
     small_body: bytes | None = None  # A body that is cheaper to send along than to store.
     in_process_group: bool = False
+    has_stepped: bool = False  # whether a torch optimizer has, in this worker
+    seconds: float = 0.0  # that the worker spent on the message
     timing: Timing | None = None
+
+
+def returned_none(reply: Reply) -> bool:
+    return isinstance(reply.result, ValueHeader) and reply.result.type_name == "NoneType"

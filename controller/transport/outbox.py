@@ -15,18 +15,17 @@ from controller.transport.messages import (
     BatchAt,
     Failure,
     ListAt,
+    Message,
     Reply,
     Request,
     WeightsMessage,
 )
 from controller.transport.packet import pack
 from controller.transport.reads import ReadPlanner
-from controller.transport.store import Handle, Node, Store, StoredObject, unpickling
+from controller.transport.store import Node, Store, StoredObject, unpickling
 from controller.transport.values import StoredShards, StoredValue, ValueHeader, ValueList
 from controller.transport.weights.writer import Manifest
 from dataproto.transit import ATOMS, Schema
-
-Message = list[Handle]
 
 
 class Outbox:

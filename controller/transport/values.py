@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.nn import Module
 
 from controller.transport.batch import StoredBatch
-from controller.transport.packet import pack, unpack
+from controller.transport.packet import ByReference, pack, unpack
 from controller.transport.store import Handle, Lendable, Store, StoredObject, unpickling
 from controller.transport.weights.writer import Manifest
 from dataproto import DataProto, DataProtoError, Metrics, transit
+
+_DEEPEST = 3  # the levels of dicts and lists in which tensors are looked for
 
 
 class ValueHeader(NamedTuple):
@@ -26,20 +29,23 @@ class ValueHeader(NamedTuple):
     is_collection: bool = False  # whether it holds several things, as a batch would
     tensordict_size: list[int] | None = None
     has_sharded_tensor: bool = False  # such as a `DTensor`, of which it holds one rank's shard
+    tensors: frozenset[str] | None = None  # see `tensor_names`
 
     @classmethod
     def of(cls, value: Any) -> ValueHeader:
-        name = type(value).__name__
+        name, tensors = type(value).__name__, tensor_names([value])
         for sequence in (list, tuple):
             if isinstance(value, sequence):
-                return cls(name, sequence, len(value), True)
+                return cls(name, sequence, len(value), True, tensors=tensors)
         is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
         length = (
             (len(value) if isinstance(value, np.ndarray) else value.size(0)) if is_array else None
         )
         is_collection = isinstance(value, Sized) and not isinstance(value, str | bytes)
         is_collection |= hasattr(type(value), "chunk")
-        return cls(name, None, length, is_collection, transit.tensordict_size(value))
+        return cls(
+            name, None, length, is_collection, transit.tensordict_size(value), tensors=tensors
+        )
 
 
 @dataclass(eq=False)
@@ -92,7 +98,7 @@ class ValueList:
         return self.sequence(map(fetched, self.items))
 
     def metrics(self) -> Metrics:
-        return Metrics([item.metrics() for item in self.items])
+        return Metrics([item.metrics() for item in self.items if item is not None])
 
 
 @dataclass(eq=False)
@@ -129,6 +135,38 @@ Result = StoredBatch | StoredValue | ValueList | Computed
 def fetched(value: Any) -> Any:
     """The value that a result stands for. Anything else stands for itself."""
     return value.fetch() if isinstance(value, Result) else value
+
+
+def tensor_names(values: Iterable[Any], prefix: str = "", depth: int = 0) -> frozenset[str] | None:
+    """None if the values hold no tensor. Otherwise the names of those in a dict, in a list of pairs
+    or in `Weights`. A list is judged by its first item.
+    """
+    found: list[frozenset[str] | None] = []
+    for value in values:
+        if type(value) in transit.ATOMS or depth > _DEEPEST:
+            continue
+        if isinstance(value, Tensor | Module):
+            found.append(frozenset([prefix] if prefix else []))
+        elif isinstance(value, StoredValue):
+            found.append(value.header.tensors)
+        elif isinstance(value, ByReference) and isinstance(value, Mapping):  # It reads no tensor.
+            found.append(frozenset(f"{prefix}.{name}" for name in value))
+        elif isinstance(value, Mapping):
+            found += [
+                tensor_names([each], f"{prefix}.{name}", depth + 1) for name, each in value.items()
+            ]
+        elif isinstance(value, list | tuple) and value:
+            first = value[0]
+            if isinstance(first, list | tuple) and len(first) == 2 and isinstance(first[0], str):
+                found += [
+                    tensor_names(pair[1:], f"{prefix}.{pair[0]}", depth + 1)
+                    for pair in value
+                    if isinstance(pair, list | tuple) and pair
+                ]
+            else:
+                found.append(tensor_names([first], prefix, depth + 1))
+    names = [each for each in found if each is not None]
+    return frozenset().union(*names) if names else None
 
 
 def metrics_of(result: Any) -> Metrics:

@@ -39,7 +39,7 @@ class Engine(Worker):
         result = function(self, *args)
         return await result if asyncio.iscoroutine(result) else result
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     async def everywhere(self, function, *args):
         return await self.run(function, *args)
 

@@ -37,19 +37,19 @@ class Probe(Worker):
         is_last = self.rank % 2 or self.rank == self.world_size - 1
         self.register_mesh("pairs", dp_rank=shards - 1 - self.rank // 2, is_collect=is_last)
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     def everywhere(self, function, *args, **kwargs):
         return function(self, *args, **kwargs)
 
-    @register(Dispatch.ONE_TO_ALL, copy=False)
+    @register(Dispatch.ONE_TO_ALL, copy=False, replay=False)
     def everywhere_borrowed(self, function, *args):
         return function(self, *args)
 
-    @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO)
+    @register(Dispatch.ONE_TO_ALL, Execute.RANK_ZERO, replay=False)
     def on_zero(self, function, *args):
         return function(self, *args)
 
-    @register(Dispatch.ALL_TO_ALL)
+    @register(Dispatch.ALL_TO_ALL, replay=False)
     def all_to_all(self, value):
         return value
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from controller import Dispatch, Method, Stream, WorkerDiedError, WorkerError, WorkerGroup, register
+from controller.control.thread import CONTROL
 from dataproto import DataProto, DataProtoError, reduce_metrics
 from tests.controller.engine import Engine, column, kill, nap_of, pids, prompt_at, prompts, rows
 from tests.controller.probe import echo
@@ -36,33 +37,19 @@ def test_of_two_loads_the_later_stays_though_the_first_is_slower(engines):
     assert column(engines.in_shards(rows(4)), "version") == [2] * 4
 
 
-def test_a_call_with_no_batch_overlaps_with_a_load(on_ray, engines):
-    engines.load.submit(1, 1.0)
-    assert engines.everywhere(lambda worker: worker.version) == [0] * 4
-
-
-def test_a_piece_that_starts_during_another_async_call_warns_once(on_ray, engines, caplog):
-    slow = engines.everywhere.submit(lambda worker: asyncio.sleep(0.3))
-    engines.generate(rows(8))
-    slow.get()
-    warnings = [text for text in caplog.messages if "async method everywhere" in text]
-    assert len(warnings) == 1 and "replay=True" in warnings[0]
-
-
-def test_a_failed_load_takes_down_later_queue_calls_until_it_is_raised(engines):
+def test_a_failed_load_takes_down_later_calls_until_one_succeeds(engines):
     before = engines.generate.submit(rows(2))
-    engines.load.submit(1, failing=range(4))
-    first, second = (engines.generate.options(fallback=echo).submit(rows(2)) for _ in range(2))
+    load = engines.load.submit(1, failing=range(4))
+    later = [
+        engines.generate.options(fallback=echo).submit(rows(2)),
+        engines.in_shards.submit(rows(4)),
+    ]
     assert column(before, "version") == [0, 0]
-    for future in first, second:
+    for read in *(each.get for each in later), lambda: engines.generate(rows(2)):
         with pytest.raises(WorkerError, match="state that load sets.*cannot load 1") as caught:
-            future.get()
+            read()
         assert caught.value.method == "load" and isinstance(caught.value.__cause__, OSError)
-    assert column(engines.generate(rows(2)), "version") == [0, 0]
-
-
-def test_the_methods_next_call_ends_that_too(engines):
-    engines.load.submit(1, failing=[2])
+    del load  # Its failure has been raised, through the calls that it took down.
     engines.load.submit(2)
     assert column(engines.generate(rows(8)), "version") == [2] * 8
 
@@ -71,9 +58,10 @@ def test_a_failed_argument_counts_and_cancelling_does_not(on_ray, engines, two):
     slow = two.on_zero.submit(lambda worker: time.sleep(0.2))
     assert engines.load.submit(slow).cancel()
     assert column(engines.generate(rows(1)), "version") == [0]
-    engines.load.submit(two.on_zero.submit(lambda worker: 1 / 0))
+    load = engines.load.submit(two.on_zero.submit(lambda worker: 1 / 0))
     with pytest.raises(WorkerError, match="state that load sets.*ZeroDivisionError"):
         engines.generate(rows(1))
+    assert load.done()
 
 
 def test_a_stream_raises_each_failed_load_once_whatever_its_settings(engines):
@@ -181,8 +169,8 @@ def test_a_fallback_that_raises_names_the_method_the_rows_and_the_workers_error(
 
 @pytest.mark.timeout(60)
 def test_no_finalizer_waits_for_its_own_thread(engines):
-    """The collector may run on any thread, so each finalizer is run on the scheduler's."""
-    scheduler, raised = engines._runtime.scheduler, []
+    """The collector may run on any thread, so each finalizer is run on the control thread."""
+    raised = []
     other = WorkerGroup(Engine, 1, backend="local")
 
     async def episode(prompt):
@@ -204,7 +192,7 @@ def test_no_finalizer_waits_for_its_own_thread(engines):
 
     dropped = [batches(lambda p: engines.generate.submit(p, 0.01)), batches(episode), Tidy()]
     next(dropped[0]), next(dropped[1])
-    scheduler.ask(lambda: (dropped.clear(), gc.collect()))
+    CONTROL.ask(lambda: (dropped.clear(), gc.collect()))
     assert len(raised) == 1 and "A finalizer cannot" in raised[0]
     assert len(engines.generate(rows(3))) == 3
     with pytest.raises(WorkerError, match="closed"):
@@ -222,7 +210,7 @@ def test_a_dispatch_fn_that_waits_for_a_later_call_is_told_so(two, four, on_ray)
     custom = {"dispatch_fn": dispatch, "collect_fn": lambda group, results: results}
     stuck = two.all_to_all.options(dispatch_mode=custom).submit(slow)
     later.append(two.all_to_all.submit(1))
-    with pytest.raises(DataProtoError, match="wait for ever.*is planning"):
+    with pytest.raises(DataProtoError, match="wait for ever.*In a dispatch_fn"):
         stuck.get(timeout=30)
 
 

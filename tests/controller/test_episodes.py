@@ -283,11 +283,12 @@ def test_a_failed_load_is_not_skipped_however_an_episode_wraps_it(engines, wrapp
             task = tasks.create_task(turn(prompt))
         return task.result()
 
-    engines.load.submit(1, failing=range(4))
+    load = engines.load.submit(1, failing=range(4))  # noqa: F841 (Its future is held, but not read.)
     episode = turn if wrapping == "raise from" else in_a_group
     with Stream(prompts(6), episode, 2, on_error="skip") as stream:
         with pytest.raises(WorkerError, match="cannot load 1"):
             next(stream)
+        engines.load.submit(2)
         assert [column(batch, "unit") for batch in stream] == [[0, 1], [2, 3], [4, 5]]
 
 

@@ -1,9 +1,7 @@
 """How a call's failure reaches its caller."""
 
-import gc
 import pickle
 import threading
-import time
 
 import pytest
 
@@ -69,20 +67,6 @@ def test_an_error_comes_at_once_and_the_group_is_usable_later(on_ray, two, tmp_p
         two.everywhere(fail_or_wait)
     (tmp_path / "go").touch()
     assert two.all_to_all([1, 2]) == [1, 2]
-
-
-def test_a_failure_that_nobody_reads_is_logged(two, caplog):
-    gc.collect()
-    caplog.clear()
-    read, unread = (two.everywhere.submit(lambda worker: 1 / 0) for _ in range(2))
-    with pytest.raises(WorkerError):
-        read.get()
-    while not unread.done():
-        time.sleep(0.01)
-    del read, unread
-    two.all_to_all(1)
-    gc.collect()
-    assert ["ZeroDivisionError" in message for message in caplog.messages] == [True]
 
 
 class Unreadable:

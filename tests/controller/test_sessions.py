@@ -1,7 +1,6 @@
 """Sessions and priorities."""
 
 import asyncio
-from concurrent.futures import CancelledError
 
 import pytest
 
@@ -150,21 +149,18 @@ def test_a_lost_worker_fails_only_its_own_stateful_sessions(on_ray, engines):
     assert engines.everywhere(lambda worker: worker.version) == [3] * 4
 
 
-def test_closing_a_session_cancels_its_calls(on_ray, engines):
+def test_a_closed_session_keeps_its_place_until_its_calls_have_ended(engines):
     with session(engines) as one:
-        stuck = one.generate.submit(rows(9), 60)
-    with pytest.raises(CancelledError):
-        stuck.get()
-    assert len(engines.generate.submit(rows(16), 0.01).get(timeout=30)) == 16
+        late = one.generate.options(slots=1).submit(rows(4), 0.02)
+    engines.load.submit(1)
+    assert column(late, "last") == [0] * 4
 
 
 def test_a_session_after_a_failed_load_fails_even_once_that_was_raised(engines):
-    engines.load.submit(1, failing=[0])
-    with session(engines) as one:
-        engines.everywhere.options(priority=1)(rank_of)
-        for _ in range(2):
-            with pytest.raises(WorkerError, match="cannot load 1"):
-                one.generate(rows(1))
+    with pytest.raises(WorkerError, match="cannot load 1"):
+        engines.load(1, failing=[0])
+    with session(engines) as one, pytest.raises(WorkerError, match="cannot load 1"):
+        one.generate(rows(1))
 
 
 def test_misuse_says_what_to_do(local):

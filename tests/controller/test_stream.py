@@ -93,8 +93,8 @@ class Run:
 
     def check_counts(self):
         counts = self.stream.counts
-        assert counts.started == counts.delivered + counts.rejected + counts.pending
-        assert counts.pending <= (self.case["ahead"] + 1) * self.case["size"]
+        assert counts["started"] == counts["delivered"] + counts["rejected"] + counts["pending"]
+        assert counts["pending"] <= (self.case["ahead"] + 1) * self.case["size"]
 
     @property
     def units(self):
@@ -208,11 +208,11 @@ def test_quick_units_overtake_a_slow_one_until_it_is_due(producers):
 @pytest.mark.parametrize("ahead", [0, 1, 2])
 def test_each_next_tops_up_the_units_under_way(producers, ahead):
     stream = Stream(prompt_at, producing(producers), 3, ahead=ahead)
-    assert stream.counts.started == 0
+    assert stream.counts["started"] == 0
     for step in range(4):
         staleness = next(stream).get().batch["staleness"]
         assert set(staleness.tolist()) == {min(step, ahead)}
-        assert stream.counts.started == 3 * (step + ahead + 1)
+        assert stream.counts["started"] == 3 * (step + ahead + 1)
 
 
 def test_rejected_units_ride_on_the_next_batch(producers):
@@ -253,7 +253,7 @@ def test_a_hundred_batches_of_rejections_raise(producers):
     stream = Stream(prompt_at, lambda prompt: finished, 2, keep=lambda future: False)
     with pytest.raises(DataProtoError, match="rejected 200 units in a row"):
         next(stream)
-    assert stream.counts.rejected == 200
+    assert stream.counts["rejected"] == 200
 
 
 @pytest.mark.parametrize("broken", ["source", "produce", "keep"])

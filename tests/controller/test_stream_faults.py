@@ -3,6 +3,7 @@
 import gc
 import json
 import pickle
+import shutil
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -18,7 +19,7 @@ from tests.controller.probe import echo
 from tests.controller.scheduling.held import Held
 from tests.controller.scheduling.test_scheduler import interrupt_repeatedly
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/stream-version-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_unit_that_always_fails_can_be_skipped(engines, caplog, slack):
     assert sorted(column(whole, "unit")) == [0, 1, 3, 4, 5, 6]
     reduced = reduce_metrics(whole.metrics.merge(stream.metrics))
     assert [reduced[f"stream/{key}"] for key in ("retries", "failed", "rejected")] == [2, 1, 1]
-    assert stream.counts.rejected == 1 and "Unit 2 failed" in caplog.text
+    assert stream.counts["rejected"] == 1 and "Unit 2 failed" in caplog.text
 
 
 def test_skipping_everything_raises_in_the_end(local, caplog):
@@ -99,7 +100,7 @@ def test_a_source_that_runs_out_is_an_error(local):
     stream = Stream(lambda i: next(loader), local.generate.submit, 4)
     with pytest.raises(DataProtoError, match="source raised StopIteration.*returns None"):
         list(stream)
-    assert stream.counts.pending == 5
+    assert stream.counts["pending"] == 5
 
 
 def test_close_cancels_the_calls_that_feed_a_unit(local, probes):
@@ -281,8 +282,12 @@ def test_objects_that_need_pickle_load_only_if_allowed(local, tmp_path):
         (lambda index: index.unlink(), "holds no saved stream"),
         (lambda index: index.write_text("{"), "is damaged"),
         (lambda index: index.write_text("[" * 100_000), "is damaged"),
-        (lambda index: index.write_text(json.dumps({"folder_version": 2})), "newer version 2"),
+        (lambda index: index.write_text(json.dumps({"folder_version": 3})), "newer version 3"),
         (lambda index: next(index.parent.glob("*/2.*")).unlink(), "2.safetensors is missing"),
+        (
+            lambda index: shutil.copy(*(next(index.parent.glob(f"*/{n}.*")) for n in (2, 3))),
+            "3.safetensors is not as it was saved",
+        ),
     ],
 )
 def test_a_damaged_folder_is_refused_and_changes_nothing(local, tmp_path, damage, reason):
@@ -293,9 +298,21 @@ def test_a_damaged_folder_is_refused_and_changes_nothing(local, tmp_path, damage
     assert units_of(stream) == [[2, 3], [4, 5], [6, 7]]
 
 
-def test_a_folder_of_version_1_opens(local):
+def test_any_flipped_bit_of_the_index_is_noticed(local, tmp_path):
+    stream, index = saved(local, tmp_path), tmp_path / "stream.json"
+    whole = index.read_bytes()
+    for place in range(len(whole)):
+        index.write_bytes(
+            whole[:place] + bytes([whole[place] ^ 1 << place % 7]) + whole[place + 1 :]
+        )
+        with pytest.raises(DataProtoError):
+            stream.load(tmp_path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_version_opens(local, version):
     local.load(9)
-    batches = [batch.get() for batch in resumed(local, FIXTURE)]
+    batches = [batch.get() for batch in resumed(local, FIXTURES / f"stream-version-{version}")]
     assert [column(each, "unit") for each in batches] == [[2, 3], [4, 5], [6, 7]]
     assert [column(each, "version") for each in batches] == [[0, 0], [9, 9], [9, 9]]
     assert column(batches[0], "staleness") == [1, 1]

@@ -103,7 +103,7 @@ def test_callbacks_run_once_in_order_and_off_the_schedulers_thread(local, held, 
     derived.add_done_callback(lambda f: seen.put(len(f.get())))
     assert seen.empty()
     held.finish()
-    assert [seen.get(timeout=30) for _ in range(2)] == [(future, "dataproto-callback"), 2]
+    assert [seen.get(timeout=30) for _ in range(2)] == [(future, "dataproto-pool"), 2]
     assert "ZeroDivisionError" in caplog.text
     future.add_done_callback(seen.put)
     assert seen.get_nowait() is future and seen.empty()

@@ -101,7 +101,7 @@ async def drive(batch: DataProto) -> None:
 
         with Stream(lambda i: batch, actor.generate.submit, batch_size=2) as stream:
             assert_type(next(stream).get(), DataProto)
-            assert_type(stream.counts.pending, int)
+            assert_type(stream.counts["pending"], int)
 
     assert_type(batch.batch, TensorDict)
     assert_type(batch[0], DataProtoItem)

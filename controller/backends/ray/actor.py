@@ -25,7 +25,8 @@ def actor_class(name: str, classes: Mapping[str, type]) -> Any:
     if is_async:
         namespace |= _async_shell()
     # Ray's task events would show one name for every call, and cost the driver time.
-    ray.method(num_returns=2, enable_task_events=False)(namespace["dataproto_serve"])
+    for method, returns in ("serve", 2), ("take_large", 2), ("serve_bundle", 1):
+        ray.method(num_returns=returns, enable_task_events=False)(namespace[f"dataproto_{method}"])
     # The schedule limits what runs at once. Ray's own limit, 1,000, would be a hidden one.
     options: dict[str, Any] = {"max_concurrency": 2**30 if is_async else 1}
     return ray.remote(**options)(type(name, (), namespace))
@@ -41,7 +42,7 @@ def direct_name(role: str, method: str) -> str:
 
 
 def _shell() -> dict[str, Any]:
-    def __init__(self: Any, paths: tuple[Any, ...], rank: tuple[Any, ...] | None = None) -> None:
+    def __init__(self: Any, paths: tuple[Any, ...]) -> None:
         # Importing torch is most of a worker's start, and the collector would spend a third of
         # that scanning its new objects. They live as long as the process, so they are frozen.
         gc.disable()
@@ -49,8 +50,6 @@ def _shell() -> dict[str, Any]:
         gc.freeze()
         gc.enable()
         self._process = module.Process(paths)
-        if rank is not None:
-            self._process.become(*rank)
 
     def dataproto_serve(self: Any, *arguments: Any) -> Any:
         return self._process.serve(*arguments)
@@ -59,6 +58,12 @@ def _shell() -> dict[str, Any]:
         # What a task yields belongs to its caller. What a worker `put`s would die with the worker.
         yield from self._process.serve_weights(*arguments)
 
+    def dataproto_serve_bundle(self: Any, letters: bytes) -> bytes:
+        return self._process.serve_bundle(letters)
+
+    def dataproto_take_large(self: Any, number: int) -> Any:
+        return self._process.take_large(number)
+
     def dataproto_manage(self: Any, method: str, *args: Any) -> Any:
         return getattr(self._process, method)(*args)
 
@@ -66,15 +71,12 @@ def _shell() -> dict[str, Any]:
         return function(value)
 
     def dataproto_ping(self: Any) -> None:
-        """Fails if the process is gone."""
+        """It is answered once the process is free to run a task."""
 
     def dataproto_exit(self: Any) -> None:
         self._process.exit()
 
-    methods = __init__, dataproto_serve, dataproto_manage, dataproto_apply, dataproto_ping
-    return {
-        method.__name__: method for method in (*methods, dataproto_serve_weights, dataproto_exit)
-    }
+    return dict(locals())
 
 
 def _async_shell() -> dict[str, Any]:
@@ -88,11 +90,13 @@ def _async_shell() -> dict[str, Any]:
             yield body.handles.pop(0)
         yield reply
 
+    async def dataproto_serve_bundle(self: Any, letters: bytes) -> bytes:
+        return await self._process.serve_bundle_async(letters)
+
     async def dataproto_exit(self: Any) -> None:
         await self._process.exit_async()
 
-    methods = dataproto_serve, dataproto_serve_weights, dataproto_exit
-    return {method.__name__: method for method in methods}
+    return dict(locals())
 
 
 def _forwarder(role: str, name: str, is_async: bool) -> Callable[..., Any]:

@@ -1,215 +1,329 @@
-"""A group's processes as Ray actors."""
+"""A group's processes as Ray actors. Starting and stopping them are jobs of the pool."""
 
-import concurrent.futures
-import logging
+import dataclasses
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray import cloudpickle, exceptions
+from ray import cloudpickle
 
-from controller.backends.protocol import OnReply, Placement
-from controller.backends.ray import environment, remote
+from controller.backends.protocol import Placement, Reports, Whereabouts
+from controller.backends.ray import environment, node, visits
 from controller.backends.ray.actor import actor_class, direct_name, has_async_methods
-from controller.backends.ray.environment import Location
-from controller.backends.ray.private import ray_session
-from controller.backends.ray.remote import KILL_SECONDS, RemoteProcess
-from controller.backends.ray.reservation import Reservation, is_reachable
+from controller.backends.ray.private import in_side_thread, ray_session
+from controller.backends.ray.remote import RemoteProcess
+from controller.backends.ray.reservation import Reservation
 from controller.backends.ray.start import ensure_ray
 from controller.backends.ray.store import store_of
-from controller.errors import ResourceError, WorkerDiedError, name_ranks
-from controller.transport.messages import Envelope
+from controller.control.pool import POOL
+from controller.control.thread import CONTROL
+from controller.errors import ResourceError, WorkerDiedError
+from controller.transport.messages import Envelope, Message
 from controller.transport.packet import pickling
-from controller.transport.store import Handle, Node, Store
+from controller.transport.store import Node, Store
 
-_log = logging.getLogger("controller")
-_PING_SECONDS = 1.0
-_FOR_EVER = 1e6  # seconds; Ray's and Python's waits refuse infinity
+_BUSY_SECONDS = 1.0  # for a worker to finish a call that nobody waits for, before it is killed
+_LEAVING_SECONDS = 5.0  # for a process to be gone, once it has run its `atexit` functions
+
+Steps = Generator[None, None, Any]  # A job yields whenever it has to wait.
+
+
+@dataclass(eq=False)
+class _Job:
+    """While it runs, the processes and the reservations of its ranks are its own."""
+
+    ranks: range
+    report: Callable[[], None]  # It is called even if a later job has taken over.
+    is_superseded: bool = False
+    is_done: bool = False
+
+
+@dataclass(eq=False)
+class _Site:
+    """The ranks that share a reservation and a `MASTER_PORT`: the group, or one of its replicas."""
+
+    reservation: Reservation
+    options: list[dict[str, Any]] = field(default_factory=list)  # Ray's, for each rank's actor
+    variables: list[dict[str, str]] = field(default_factory=list)
 
 
 class RayBackend:
-    def __init__(self, placement: Placement, env: Mapping[str, str]) -> None:
-        ensure_ray()
-        self._store = store_of(ray_session())
-        self.store: Store = self._store
-        self.waiting_for: str | None = None
-        self._nodes: list[Node] = [None] * placement.size
-        self._pids: list[int | None] = [None] * placement.size
-        self._addresses = [""] * placement.size
-        self.nodes: Sequence[Node] = self._nodes
-        self.pids: Sequence[int | None] = self._pids
-        self.addresses: Sequence[str] = self._addresses
-        self._placement, self._env = placement, {name: str(value) for name, value in env.items()}
-        self._processes: list[RemoteProcess] = []
-        self._replaced: list[RemoteProcess] = []  # those that may not be gone yet
-        self._lost_nodes: set[str] = set()
-        self._reservation: Reservation | None = None
+    store: Store
+    reports: Reports
 
-    @property
-    def workers(self) -> list[Any]:
-        return [process.actor for process in self._processes]
-
-    def start(self, classes: Mapping[str, type], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        with pickling("The worker's class"):
-            pickled = cloudpickle.dumps(dict(classes))
-        self._name = "_".join(each.__name__ for each in classes.values())
-        self._class, self._is_async = actor_class(self._name, classes), has_async_methods(classes)
-        self._paths = tuple(environment.DriverPaths.here(str(self._store.node), self._env))
-        try:
-            self._reservation = Reservation.acquire(self._placement, seconds, self._note_wait)
-            self._note_wait(f"Ray to start the processes of {self._placement.size} workers")
-            self._start_processes(self._reservation.actor_options(), pickled, deadline)
-        finally:
-            self.waiting_for = None
-
-    def send(
-        self, rank: int, envelope: Envelope, message: Sequence[Handle], on_reply: OnReply
+    def __init__(
+        self,
+        classes: Mapping[str, type],
+        placement: Placement,
+        env: Mapping[str, str],
+        start_timeout: float,
     ) -> None:
-        self.check()
-        self._processes[rank].send(envelope, message, on_reply)
+        with pickling("The worker's class"):
+            self._pickled = cloudpickle.dumps(dict(classes))
+        self._classes, self._placement, self._start_timeout = classes, placement, start_timeout
+        self._env = {name: str(value) for name, value in env.items()}
+        self._name = "_".join(each.__name__ for each in classes.values())
+        self._is_async = has_async_methods(classes)
+        self.takes_bundles = not self._is_async
+        self.waiting_for: str | None = None
+        self.nodes: Set[Node] = frozenset()
+        self._processes: dict[int, RemoteProcess] = {}  # by rank
+        self._sites: dict[int, _Site] = {}  # by their first ranks
+        self._planned: dict[int, Node] = {}  # the node of each rank, as far as that is known
+        self._lost_nodes: set[str] = set()  # Ray takes seconds more to give them up.
+        self._nodes_lock = threading.Lock()  # Jobs of different ranks may end at once.
+        self._jobs: list[_Job] = []
+        self._to_flush: dict[RemoteProcess, None] = {}
 
-    def cancel(self, rank: int, number: int) -> None:
-        if self._processes and self._store.is_running:
-            self._processes[rank].cancel(number)
+    def prepare(self) -> None:
+        ensure_ray()
+        self.store = self._store = store_of(ray_session())
+        self._class = actor_class(self._name, self._classes)
+        self._paths = tuple(environment.DriverPaths.here(str(self._store.node), self._env))
+
+    def worker(self, rank: int) -> Any:
+        return self._processes[rank].actor
+
+    def whereabouts(self, rank: int) -> Whereabouts:
+        if (process := self._processes.get(rank)) is None or process.identity is None:
+            return Whereabouts(self._planned.get(rank))
+        return Whereabouts(process.location.node, process.location.address, process.identity.pid)
+
+    def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
+        return getattr(self.worker(rank), direct_name(role, method)).remote
+
+    def stacks(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
+        asked = {rank: process for rank in ranks if (process := self._processes.get(rank))}
+        texts = zip(asked, visits.stacks_of(list(asked.values()), seconds))
+        return dict.fromkeys(ranks, "It has no process now.") | dict(texts)
 
     def check(self) -> None:
         self._store.check()
 
-    def replace(self, rank: int) -> None:
-        self.check()
-        assert self._reservation is not None
-        old = self._processes[rank]
-        ray.kill(old.actor)
-        remote.end([old], KILL_SECONDS)
-        self._replaced = [each for each in (*self._replaced, old) if not each.has_ended]
-        if old.is_node_lost:  # Ray takes seconds more to give it up.
-            self._lost_nodes.add(old.location.node)
+    # For the control thread
 
-        options = self._options[rank] = self._reservation.successor_options(
-            self._options[rank], self.nodes, self._lost_nodes
+    def send(
+        self, rank: int, envelope: Envelope, message: Message, is_piece: bool, overlaps: bool
+    ) -> None:
+        self._processes[rank].send(envelope, message, is_piece, overlaps)
+        self._to_flush[self._processes[rank]] = None
+
+    def flush(self) -> None:
+        if processes := self._to_flush:
+            self._to_flush = {}
+            self.check()
+            for process in processes:
+                process.flush()
+
+    def interrupt(self, rank: int, number: int) -> None:
+        if self._store.is_running:
+            self._processes[rank].interrupt(number)
+
+    def note_lost_node(self, node: str) -> list[int]:
+        self._lost_nodes.add(node)
+        return sorted(rank for rank, planned in self._planned.copy().items() if planned == node)
+
+    def start(self, ranks: range, seconds: float, then: Callable[[Exception | None], None]) -> None:
+        busy, errors = self._detach(ranks), list[Exception]()
+
+        def steps() -> Steps:
+            try:
+                yield from self._end(ranks, seconds, busy, 0)
+                yield from self._launch(ranks)
+            except Exception as error:
+                errors.append(error)
+            finally:
+                self.waiting_for = None
+
+        self._run(_Job(ranks, lambda: then(next(iter(errors), None))), steps())
+
+    def stop(
+        self, ranks: range, seconds: float, kills_busy: bool, then: Callable[[list[int]], None]
+    ) -> None:
+        # Ranks that an earlier job was already stopping are no longer among the schedule's.
+        ranks = range(ranks.start, max([ranks.stop, *(job.ranks.stop for job in self._jobs)]))
+        busy, late = self._detach(ranks), list[int]()
+
+        def steps() -> Steps:
+            try:
+                late.extend(
+                    (yield from self._end(ranks, seconds, busy, _BUSY_SECONDS * (not kills_busy)))
+                )
+            finally:
+                for first in [first for first in self._sites.copy() if first in ranks]:
+                    self._sites.pop(first).reservation.release()
+                self._note_nodes(dict.fromkeys(ranks))
+
+        self._run(_Job(ranks, lambda: then(late)), steps())
+
+    def _detach(self, ranks: range) -> set[RemoteProcess]:
+        """Returns the processes that cannot exit as they are: busy ones, and half started ones."""
+        processes = {rank: each for rank, each in self._processes.copy().items() if rank in ranks}
+        return {each for each in processes.values() if each.detach()}
+
+    def _run(self, job: _Job, steps: Steps) -> None:
+        """A job takes over from those that have some of its ranks, and waits for their end."""
+        earlier = [each for each in self._jobs if set(each.ranks) & set(job.ranks)]
+        for each in earlier:
+            each.is_superseded = True
+        self._jobs.append(job)
+
+        def run() -> Iterator[None]:
+            try:
+                while not all(each.is_done for each in earlier):
+                    yield
+                while not job.is_superseded and next(steps, job) is None:
+                    yield
+            finally:
+                steps.close()
+                job.is_done = True
+                CONTROL.post(self._report_jobs)
+
+        POOL.poll(run())
+
+    def _report_jobs(self) -> None:
+        for job in self._jobs.copy():
+            if all(each.is_done for each in self._jobs if set(each.ranks) & set(job.ranks)):
+                self._jobs.remove(job)
+                job.report()
+
+    # For jobs
+
+    def _end(self, ranks: range, seconds: float, busy: Set[RemoteProcess], grace: float) -> Steps:
+        """Returns the ranks that began to exit, and were killed after `seconds`."""
+        processes = {rank: each for rank, each in self._processes.copy().items() if rank in ranks}
+        running = {rank: each for rank, each in processes.items() if each.store.is_running}
+        exits, pings, began = dict[int, Future[Any]](), dict[int, Future[Any]](), time.monotonic()
+        for rank, process in running.items():
+            if seconds and process.rank >= 0 and (grace or process not in busy):
+                if process in busy:
+                    pings[rank] = process.actor.dataproto_ping.remote().future()
+                exits[rank] = process.actor.dataproto_exit.remote().future()
+            else:
+                ray.kill(process.actor)
+        while (
+            not all(each.done() for each in exits.values()) and time.monotonic() < began + seconds
+        ):
+            if pings and time.monotonic() > began + grace:
+                for rank in [rank for rank, ping in pings.items() if not ping.done()]:
+                    del exits[rank]
+                    ray.kill(running[rank].actor)
+                pings.clear()
+            yield
+        late = [rank for rank, exit in exits.items() if not exit.done()]
+        for rank in late:
+            ray.kill(running[rank].actor)
+        found: dict[Any, Any] = {}
+        patience = (
+            _LEAVING_SECONDS if len(exits) == len(processes) > len(late) else visits.KILL_SECONDS
         )
-        new = self._processes[rank] = self._launch(options, self._ranks[rank])
-        self._nodes[rank], self._pids[rank] = new.location.node or old.location.node, None
+        yield from visits.visit(processes.values(), node.end, patience, found)
+        self._lost_nodes |= {
+            e.location.node for e in found if isinstance(found[e], visits.NodeLost)
+        }
+        for rank in processes:
+            del self._processes[rank]
+        return [rank for rank in late if rank not in pings or pings[rank].done()]
 
-        def note_its_place(found: concurrent.futures.Future[Any]) -> None:
-            if found.exception() is None:
-                new.location, new.identity = found.result()
-                self._note_place(rank, new)
-
-        new.located.future().add_done_callback(note_its_place)
-
-    def direct(self, rank: int, role: str, method: str) -> Callable[..., Any]:
-        return getattr(self._processes[rank].actor, direct_name(role, method)).remote
-
-    def dead_ranks(self) -> list[int]:
-        self.check()
-        pings = [actor.dataproto_ping.remote() for actor in self.workers]
-        ready = set(
-            ray.wait(pings, num_returns=len(pings), timeout=_PING_SECONDS)[0] if pings else ()
-        )
-        dead = {rank for rank, ping in enumerate(pings) if ping in ready and _has_failed(ping)}
-        silent = dead.union(rank for rank, ping in enumerate(pings) if ping not in ready)
-        suspects = {node for rank, node in enumerate(self.nodes) if rank in silent}
-        lost = {node for node in suspects if node and not is_reachable(node)}
-        return sorted(dead.union(rank for rank, node in enumerate(self.nodes) if node in lost))
-
-    def stacks(self, ranks: Sequence[int], seconds: float) -> dict[int, str]:
-        processes = self._processes
-        if self.waiting_for is not None or not processes:
-            return dict.fromkeys(ranks, "It has no process now.")
-        asked = {rank: processes[rank] for rank in ranks}
-        texts = remote.ask_for_stacks(asked.values(), seconds)
-        return {rank: texts[process] for rank, process in asked.items()}
-
-    def stop(self, seconds: float) -> None:
-        processes, reservation = self._processes, self._reservation
-        self._reservation = None
-        self._store.detach(self)
-        try:
-            if self._store.is_running:
-                self._end_actors(min(seconds, _FOR_EVER))
-            concurrent.futures.wait(remote.end([*processes, *self._replaced], KILL_SECONDS))
-        finally:
-            self._processes, self._replaced = [], []
-            if reservation is not None:
-                reservation.release()
-
-    def _start_processes(self, options: list[Any], classes: bytes, deadline: float) -> None:
-        for each in options:
-            self._processes.append(self._launch(each))
-        located = self._wait([process.located for process in self._processes], deadline)
-        for process, place in zip(self._processes, located):
-            process.location, process.identity = place
-
-        # Ranks are given out once the processes are placed, so they are contiguous on each node.
-        order = environment.rank_order([process.location for process in self._processes])
-        self._processes = [self._processes[index] for index in order]
-        self._options = [options[index] for index in order]
-        for rank, process in enumerate(self._processes):
-            self._note_place(rank, process)
-        self._store.attach(self, self.nodes)
-
-        found = [process.location for process in self._processes]
-        manage = [actor.dataproto_manage.remote for actor in self.workers]
-        [port] = self._wait([manage[0]("reserve_port", found[0].address)], deadline)
-        self._ranks = [
-            (self._name, each, classes) for each in environment.environments(found, port)
-        ]
-        self._wait([call("become", *rank) for call, rank in zip(manage, self._ranks)], deadline)
-
-    def _launch(self, options: dict[str, Any], rank: Any = None) -> RemoteProcess:
+    def _launch(self, ranks: range) -> Steps:
+        size, deadline = self._placement.size, time.monotonic() + self._start_timeout
+        is_whole = len(ranks) >= size  # Otherwise one rank joins a site that goes on.
+        if is_whole:
+            yield from self._reserve(ranks)
+        else:
+            site = self._sites[0]
+            site.options[ranks[0]] = site.reservation.successor_options(
+                site.options[ranks[0]], list(self._planned.values()), self._lost_nodes
+            )
+        self.waiting_for = f"Ray to start the processes of {len(ranks)} workers"
         env = {"runtime_env": {"env_vars": self._env}} if self._env else {}
-        actor = self._class.options(**options, **env).remote(self._paths, rank)
-        expected = Location(getattr(options["scheduling_strategy"], "node_id", ""), "", [])
-        return RemoteProcess(actor, self._store, self._is_async, expected)
+        for rank in ranks:
+            options = self._sites[rank - rank % size].options[rank % size]
+            actor = self._class.options(**options, **env).remote(self._paths)
+            self._processes[rank] = RemoteProcess(actor, self._store, self._is_async, self)
+        located = yield from self._ask(
+            ranks, deadline, lambda rank, manage: manage.remote("locate")
+        )
+        for rank, (location, identity) in zip(ranks, located):
+            self._processes[rank].location, self._processes[rank].identity = location, identity
+        for first in ranks[::size] if is_whole else ():
+            yield from self._give_out_ranks(range(first, first + size), deadline)
+        self._note_nodes({rank: self._processes[rank].location.node for rank in ranks})
+
+        def become(rank: int, manage: Any) -> Any:
+            variables = self._env | self._sites[rank - rank % size].variables[rank % size]
+            return manage.remote("become", self._name, rank, variables, self._pickled)
+
+        yield from self._ask(ranks, deadline, become)
+        if self.takes_bundles:  # That thread's first task waits for the main thread to be idle.
+            yield from self._ask(ranks, deadline, lambda _, m: in_side_thread(m).remote("locate"))
+        for rank in ranks:
+            self._processes[rank].rank = rank
+
+    def _reserve(self, ranks: range) -> Steps:
+        placement, firsts = self._placement, ranks[:: self._placement.size]
+        if placement.is_replica and firsts[-1] not in self._sites:
+            Reservation(dataclasses.replace(placement, size=ranks.stop)).check_possible()
+        for first in firsts:
+            site = self._sites.get(first)
+            if site and (site.reservation.is_stale or self._planned.get(first) in self._lost_nodes):
+                self._sites.pop(first).reservation.release()
+            if first not in self._sites:
+                own = dataclasses.replace(placement) if placement.is_replica else placement
+                self._sites[first] = _Site(Reservation.acquire(own))
+        for first in firsts:
+            site, members = self._sites[first], range(first, first + placement.size)
+            yield from site.reservation.wait(self._start_timeout, self._note_wait)
+            others = [node for rank, node in self._planned.copy().items() if rank not in members]
+            site.options = site.reservation.actor_options(others, self._lost_nodes)
+            for rank, options in zip(members, site.options):
+                self._planned[rank] = getattr(options["scheduling_strategy"], "node_id", None)
+
+    def _give_out_ranks(self, ranks: range, deadline: float) -> Steps:
+        """It follows the placing of the processes, so that a node's ranks are consecutive."""
+        site, processes = self._sites[ranks[0]], [self._processes[rank] for rank in ranks]
+        order = environment.rank_order([process.location for process in processes])
+        self._processes.update(zip(ranks, (processes[index] for index in order)))
+        site.options = [site.options[index] for index in order]
+        found = [self._processes[rank].location for rank in ranks]
+        [port] = yield from self._ask(
+            ranks[:1], deadline, lambda _, manage: manage.remote("reserve_port", found[0].address)
+        )
+        site.variables = environment.environments(found, port, ranks[0] // len(ranks))
+
+    def _ask(self, ranks: range, deadline: float, ask: Callable[[int, Any], Any]) -> Steps:
+        """What the starting processes answer."""
+        answers = [ask(rank, self.worker(rank).dataproto_manage).future() for rank in ranks]
+        while not all(each.done() for each in answers):
+            if any(each.done() and each.exception() for each in answers):
+                break
+            if time.monotonic() > deadline:
+                raise ResourceError(
+                    f"Ray did not start {len(ranks)} processes within start_timeout. "
+                    f"It has {ray.cluster_resources()}, with {ray.available_resources()} free."
+                )
+            yield
+        errors = {
+            r: e for r, each in zip(ranks, answers) if each.done() and (e := each.exception())
+        }
+        for error in errors.values():
+            message = "A worker's process failed to start. Is dataproto installed on every node?"
+            raise WorkerDiedError(message, list(errors), "__init__", str(error)) from error
+        return [each.result() for each in answers]
 
     def _note_wait(self, description: str) -> None:
         self.waiting_for = description
 
-    def _note_place(self, rank: int, process: RemoteProcess) -> None:
-        if process.identity and self._processes[rank : rank + 1] == [process]:
-            self._nodes[rank], self._addresses[rank], _ = process.location
-            self._pids[rank] = process.identity.pid
-
-    def _end_actors(self, seconds: float) -> None:
-        """Kill the busy ones, and wait up to `seconds` for the others to exit."""
-        deadline, exits, killed = time.monotonic() + seconds, {}, []
-        for rank, process in enumerate(self._processes):
-            if seconds and process.identity and not process.is_busy:
-                exits[process.actor.dataproto_exit.remote()] = rank
+    def _note_nodes(self, nodes: Mapping[int, Node]) -> None:
+        """A rank that has no node any more is given None."""
+        with self._nodes_lock:
+            self._planned.update(nodes)
+            self.nodes = frozenset(filter(None, self._planned.values()))
+            if self.nodes:
+                self._store.attach(self, self.nodes)
             else:
-                ray.kill(process.actor)
-                killed.append(process)
-        remote.end(killed, KILL_SECONDS)
-        if not exits:
-            return
-        _, late = ray.wait(list(exits), num_returns=len(exits), timeout=seconds)
-        if ranks := sorted(exits[each] for each in late):
-            message = "%s of %s did not exit within %g s of close(), and will be killed."
-            _log.warning(message, name_ranks(ranks), self._name, seconds)
-        for rank in ranks:
-            ray.kill(self._processes[rank].actor)
-        remote.end(self._processes, max(deadline - time.monotonic(), KILL_SECONDS))
-
-    def _wait(self, refs: list[Any], deadline: float) -> list[Any]:
-        """What the starting processes answer."""
-        try:
-            return ray.get(refs, timeout=max(deadline - time.monotonic(), 0.1))
-        except exceptions.GetTimeoutError:
-            raise ResourceError(
-                f"Ray did not start {len(self._processes)} processes within start_timeout. "
-                f"It has {ray.cluster_resources()}, with {ray.available_resources()} free."
-            ) from None
-        except exceptions.RayError as error:
-            message = "A worker's process failed to start. Is dataproto installed on every node?"
-            raise WorkerDiedError(message, self.dead_ranks(), "__init__", str(error)) from error
-
-
-def _has_failed(ping: Any) -> bool:
-    try:
-        ray.get(ping)
-    except exceptions.RayError:
-        return True
-    return False
+                self._store.detach(self)

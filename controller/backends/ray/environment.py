@@ -52,7 +52,7 @@ def rank_order(found: Sequence[Location]) -> list[int]:
     return sorted(range(len(found)), key=key)
 
 
-def environments(found: Sequence[Location], port: int) -> list[dict[str, str]]:
+def environments(found: Sequence[Location], port: int, replica: int = 0) -> list[dict[str, str]]:
     """The variables of each rank. `found` is in rank order."""
     on_node, seen, variables = Counter(each.node for each in found), Counter[str](), []
     group_id = uuid.uuid4().hex
@@ -66,6 +66,7 @@ def environments(found: Sequence[Location], port: int) -> list[dict[str, str]]:
             "MASTER_ADDR": found[0].address,
             "MASTER_PORT": port,
             "DATAPROTO_GROUP_ID": group_id,
+            "DATAPROTO_REPLICA": replica,
         }
         variables.append({name: str(value) for name, value in values.items()})
         seen[location.node] += 1
@@ -85,9 +86,15 @@ def device_index(gpus: Sequence[Any], variables: Mapping[str, str], is_rocm: boo
     return next((index for index, gpu in enumerate(visible) if gpu in map(str, gpus)), 0)
 
 
+def without_gpus(variables: Mapping[str, str]) -> dict[str, str]:
+    """For a worker that has reserved none. Newer versions of Ray would leave them all visible."""
+    hides = not any(name.startswith("RAY_EXPERIMENTAL_NOSET_") for name in variables)
+    return dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if hides else (), "")
+
+
 def enter(variables: Mapping[str, str], gpus: Sequence[Any]) -> None:
     """Make this process the rank that `variables` describe."""
-    os.environ.update(variables)
+    os.environ.update({**({} if gpus else without_gpus(os.environ)), **variables})
     if gpus:  # torch, transformers and DeepSpeed all take LOCAL_RANK for the device's index.
         is_rocm = torch.version.hip is not None
         os.environ["LOCAL_RANK"] = str(device_index(gpus, os.environ, is_rocm))

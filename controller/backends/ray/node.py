@@ -15,7 +15,6 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,8 +64,10 @@ def end(workers: Sequence[Identity], seconds: float) -> list[int | None]:
 
 def stacks(workers: Sequence[Identity], seconds: float) -> list[Any]:
     """For each worker, the stacks of its threads and of its tasks; or a sentence on why not."""
-    with ThreadPoolExecutor(min(len(workers), 256)) as threads:
-        return list(threads.map(lambda each: _stacks(each, seconds), workers))
+    found = _ask([each for each in workers if _is_running(each)], min(seconds / 2, _GIL_SECONDS))
+    silent = [each for each in workers if each not in found and _is_running(each)]
+    found |= {each: (threads, None) for each, threads in _dump(silent, seconds / 2).items()}
+    return [found.get(each) or _why_silent(each) for each in workers]
 
 
 def _status(worker: Identity) -> str:
@@ -115,50 +116,67 @@ def _begun(worker: Identity) -> int | None:
     return None
 
 
-def _stacks(worker: Identity, seconds: float) -> Any:
-    def is_running() -> bool:
-        return _status(worker) not in ("dead", psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+def _is_running(worker: Identity) -> bool:
+    return _status(worker) not in ("dead", psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
-    with contextlib.suppress(OSError):  # It may die meanwhile.
-        if is_running() and (found := _ask(worker, min(seconds / 2, _GIL_SECONDS))):
-            return found
-        if is_running() and (threads := _dump(worker, seconds / 2)):
-            return threads, None
-    if is_running():
+
+def _why_silent(worker: Identity) -> str:
+    if _is_running(worker):
         return "Its process does not answer, even to a signal."
     if _status(worker) == "dead":
         return "Its process is dead."
     return "Its process is stopped, by SIGSTOP or a debugger."
 
 
-def _ask(worker: Identity, seconds: float) -> Any:
-    """The worker's monitor thread sees tasks too, but needs the GIL."""
-    answer = Path(worker.folder, uuid.uuid4().hex)
-    answer.touch()
-    try:
-        with open(os.open(Path(worker.folder, REQUESTS), os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
-            pipe.write(f"{answer.name}\n")
-        is_whole = _wait_until(lambda: answer.read_text().endswith("\n"), seconds)
-        return json.loads(answer.read_text()) if is_whole else None
-    finally:
-        answer.unlink()
+def _ask(workers: Sequence[Identity], seconds: float) -> dict[Identity, Any]:
+    """A worker's monitor thread sees tasks too, but needs the GIL."""
+    name, found = uuid.uuid4().hex, {}
+    for each in workers:
+        with contextlib.suppress(OSError):  # It may die at any moment.
+            Path(each.folder, name).touch()
+            with open(
+                os.open(Path(each.folder, REQUESTS), os.O_WRONLY | os.O_NONBLOCK), "w"
+            ) as pipe:
+                pipe.write(f"{name}\n")
+
+    def have_all_answered() -> bool:
+        for each in workers:
+            with contextlib.suppress(OSError):
+                if (text := Path(each.folder, name).read_text()).endswith("\n"):
+                    found[each] = json.loads(text)
+        return len(found) == len(workers)
+
+    _wait_until(have_all_answered, seconds)
+    for each in workers:
+        Path(each.folder, name).unlink(missing_ok=True)
+    return found
 
 
-def _dump(worker: Identity, seconds: float) -> list[list[tuple[str, int, str]]]:
+def _dump(workers: Sequence[Identity], seconds: float) -> dict[Identity, list[Any]]:
     """`faulthandler` needs no GIL. It is safe while the GIL is held, as no frame then changes."""
-    with open(Path(worker.folder, DUMPS), "r+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # Two dumps at once would be mixed.
-        file.truncate(0)
-        os.kill(worker.signal_target, DUMP_SIGNAL)
-        parts = []
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for each in sorted(workers):
+            with contextlib.suppress(OSError):
+                files[each] = stack.enter_context(open(Path(each.folder, DUMPS), "r+"))
+                fcntl.flock(files[each], fcntl.LOCK_EX)  # Two dumps at once would be mixed.
+                files[each].truncate(0)
+                os.kill(each.signal_target, DUMP_SIGNAL)
+        texts = dict.fromkeys(files, "")
 
-        def has_ended() -> bool:
+        def have_all_ended() -> bool:
             time.sleep(0.05)
-            parts.append(file.read())
-            return any(parts) and not parts[-1]
+            more = {each: file.read() for each, file in files.items()}
+            texts.update({each: texts[each] + more[each] for each in files})
+            return all(texts.values()) and not any(more.values())
 
-        _wait_until(has_ended, seconds)
-    text = "".join(parts).encode().decode("unicode_escape", "replace")
+        if files:
+            _wait_until(have_all_ended, seconds)
+    return {each: _threads_in(text) for each, text in texts.items() if text}
+
+
+def _threads_in(dump: str) -> list[list[tuple[str, int, str]]]:
+    text = dump.encode().decode("unicode_escape", "replace")
     threads = [re.findall(r'File "(.*)", line (\d+) in (.*)', each) for each in text.split("\n\n")]
     return [[(f, int(line), name) for f, line, name in each[::-1]] for each in threads if each]
 

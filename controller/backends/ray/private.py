@@ -82,6 +82,14 @@ def label_printed_lines(label: str) -> None:
             print(f"{prefix}{label}", file=stream, flush=True)
 
 
+def in_side_thread(method: Any) -> Any:
+    """An actor's method, run beside the one in its main thread, as Ray's own collectives are.
+
+    A declared concurrency group would take the actor's other methods off the main thread.
+    """
+    return method.options(concurrency_group="_ray_system")
+
+
 def ensure_token() -> None:
     """Write a token under HOME if Ray needs one. Before 2.52, Ray has no tokens."""
     if ensure := _find("authentication.authentication_token_setup", "ensure_token_if_auth_enabled"):

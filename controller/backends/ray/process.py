@@ -13,31 +13,17 @@ from typing import Any
 import numpy as np
 import ray
 
-from controller.backends.host import Host, Served, flush
-from controller.backends.loop import cancel_other_tasks
+from controller.backends import worker_loop
+from controller.backends.host import Host, Served, flush, only_host
 from controller.backends.ray import environment, exiting
+from controller.backends.ray.bundles import AsyncBundles, Letter, PlainBundles, Ready
 from controller.backends.ray.environment import DriverPaths, Location
 from controller.backends.ray.monitor import Monitor
 from controller.backends.ray.node import Identity
 from controller.backends.ray.private import label_printed_lines
 from controller.transport.messages import Envelope
 from controller.transport.packet import Packed
-from controller.transport.store import Handle
 from dataproto.transit import record_as
-
-
-def bundled(
-    position: int, envelope: Envelope, message: Sequence[Handle], is_async: bool
-) -> list[Any]:
-    """A process's message number `position`, as a task's arguments.
-
-    Ray's cost is by the argument, and least for bytes, so all but the references go in one.
-    """
-    inline = [each if isinstance(each, bytes) else None for each in message]
-    refs = [each for each in message if not isinstance(each, bytes)]
-    first = marshal.dumps((position, tuple(envelope), inline))
-    # Ray starts whichever async task has its arguments first, but does not look inside a list.
-    return [first, refs] if is_async and refs else [first, *refs]
 
 
 class Process:
@@ -46,7 +32,10 @@ class Process:
         sys.path[:] = DriverPaths(*paths).for_worker(self._node)
         self._started = 0  # how many messages of an async worker have had their turn
         self._turns: dict[int, asyncio.Event] = {}  # of those that came early, by position
+        self._ready = Ready()
+        self._plain, self._async = PlainBundles(self._ready), AsyncBundles(self._ready)
         self.host = Host(dict)  # until it has a rank
+        exiting.let_the_main_thread_seem_to_end()
         _keep_freed_memory()
 
     def locate(self) -> tuple[Location, Identity]:
@@ -66,56 +55,83 @@ class Process:
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return self._port.getsockname()[1]
 
-    def become(self, name: str, variables: dict[str, str], classes: bytes) -> None:
+    def become(self, name: str, rank: int, variables: dict[str, str], classes: bytes) -> None:
         """Take a rank. The user's modules are imported only later, and find its variables set."""
-        rank = int(variables["RANK"])
-        if rank == 0:  # A successor may be on another node.
+        if variables["RANK"] == "0":  # A successor may be on another node.
             variables["MASTER_ADDR"] = ray.util.get_node_ip_address()
         environment.enter(variables, ray.get_gpu_ids())
         record_as(rank)
         label_printed_lines(f"{name} rank={rank}")
         self.host = Host(lambda: pickle.loads(classes), _resolve)
+        only_host.append(self.host)
 
-    def serve(self, first: bytes, *fetched: Any) -> Served:
-        position, envelope, inline = marshal.loads(first)
-        self._monitor.note_begun(position + 1)
-        return self.host.serve(Envelope(*envelope), _filled_in(inline, fetched))
+    # A class with no async method
 
-    def serve_weights(self, first: bytes, *fetched: Any) -> Iterator[Packed]:
-        position, envelope, inline = marshal.loads(first)
-        self._monitor.note_begun(position + 1)
-        return self.host.serve_weights(Envelope(*envelope), _filled_in(inline, fetched))
+    def serve(self, letter: bytes, *fetched: Packed) -> tuple[Packed, Packed]:
+        return self._serve(Letter(*marshal.loads(letter)), fetched)[:2]
 
-    async def serve_async(self, first: bytes, refs: Sequence[Any] = ()) -> Served:
-        """Calls may overlap, but start in order."""
-        position, envelope, inline = marshal.loads(first)
-        if position == 0:
+    def serve_weights(self, letter: bytes, *fetched: Packed) -> Iterator[Packed]:
+        return self.host.serve_weights(*self._begin(Letter(*marshal.loads(letter)), fetched))
+
+    def serve_bundle(self, letters: bytes) -> bytes:
+        return self._plain.serve([Letter(*each) for each in marshal.loads(letters)], self._serve)
+
+    def watch_bundles(self) -> bytes:
+        return self._plain.watch()
+
+    def _serve(self, letter: Letter, fetched: Sequence[Packed] = ()) -> Served:
+        return self.host.serve(*self._begin(letter, fetched))
+
+    # A class with one
+
+    async def serve_async(self, letter: bytes, refs: Sequence[Any] = ()) -> tuple[Packed, Packed]:
+        return (await self._serve_in_turn(Letter(*marshal.loads(letter)), refs))[:2]
+
+    async def serve_bundle_async(self, letters: bytes) -> bytes:
+        opened = [Letter(*each) for each in marshal.loads(letters)]
+        return await self._async.serve(opened, self._serve_in_turn)
+
+    def cancel(self, position: int, number: int) -> None:
+        if position >= self._started or self.host.is_awaiting(number):
+            self.host.cancel(number)
+
+    async def exit_async(self) -> None:
+        await worker_loop.cancel(asyncio.all_tasks() - {asyncio.current_task()})
+        self.exit()
+
+    async def _serve_in_turn(self, letter: Letter, refs: Sequence[Any] = ()) -> Served:
+        """Ray starts async tasks in any order, but messages begin in the order sent."""
+        if letter.position == 0:
             exiting.make_new_threads_count()
-        if position != self._started:
-            await self._turns.setdefault(position, asyncio.Event()).wait()
+            worker_loop.isolate_tasks(asyncio.get_running_loop())
+        if letter.position != self._started:
+            await self._turns.setdefault(letter.position, asyncio.Event()).wait()
         try:
             fetched = [await ref for ref in refs]
         finally:
             self._started += 1
             if turn := self._turns.pop(self._started, None):
                 turn.set()
-        self._monitor.note_begun(position + 1)
-        return await self.host.serve_async(Envelope(*envelope), _filled_in(inline, fetched))
+        return await self.host.serve_async(*self._begin(letter, fetched))
 
-    def cancel(self, position: int, number: int) -> None:
-        if position >= self._started or self.host.is_awaiting(number):
-            self.host.cancel(number)
+    # Either
+
+    def take_large(self, number: int) -> tuple[Packed, Packed]:
+        return self._ready.take_large(number)
 
     def exit(self) -> None:
+        self._plain.close()
         exiting.finish_python()
         for worker in self.host.workers.values():
             vars(worker).clear()  # Freed as part of a cycle, a file can lose its buffer.
         flush(gc.get_objects())
         ray.actor.exit_actor()
 
-    async def exit_async(self) -> None:
-        await cancel_other_tasks()
-        self.exit()
+    def _begin(self, letter: Letter, fetched: Sequence[Packed]) -> tuple[Envelope, list[Packed]]:
+        self._monitor.note_begun(letter.position + 1)
+        rest = iter(fetched)
+        message = [next(rest) if each is None else each for each in letter.inline]
+        return Envelope(*letter[1:-1]), message
 
 
 def _keep_freed_memory() -> None:
@@ -125,11 +141,6 @@ def _keep_freed_memory() -> None:
     has freed (see M_MMAP_THRESHOLD in `man mallopt`). This block is never written to.
     """
     np.empty(31 << 20, np.uint8)
-
-
-def _filled_in(inline: Sequence[bytes | None], fetched: Sequence[Any]) -> list[Any]:
-    rest = iter(fetched)
-    return [next(rest) if each is None else each for each in inline]
 
 
 def _resolve(value: Any) -> Any:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -26,8 +26,7 @@ from controller.errors import ResourceError
 _log = logging.getLogger("controller")
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 2.0, 30.0
 _shared: weakref.WeakKeyDictionary[Placement, Reservation] = weakref.WeakKeyDictionary()
-# Reentrant, since the garbage collector may release a dropped group's reservation at any point.
-_lock = threading.RLock()
+_lock = threading.Lock()  # Groups start and stop in the threads of the pool.
 
 
 class Reservation:
@@ -41,34 +40,30 @@ class Reservation:
             placement.per_node,
             placement.shares,
         )
+        self._is_replica = placement.is_replica
         self._groups: list[PlacementGroup] = []
         self._session = ray_session()
         self._users = 0
 
     @classmethod
-    def acquire(
-        cls, placement: Placement, seconds: float, on_wait: Callable[[str], object] = str
-    ) -> Reservation:
-        """Join or make the placement's reservation, and wait until the cluster holds it.
-
-        Meanwhile `on_wait` is told every second what the wait is for.
-        """
+    def acquire(cls, placement: Placement) -> Reservation:
+        """Join or make the placement's reservation. The cluster holds it once `wait` has ended."""
         with _lock:
             reservation = _shared.get(placement)
-            if reservation is None or reservation._session != ray_session():
+            if reservation is None or reservation.is_stale:
                 reservation = _shared[placement] = cls(placement)
             if reservation._bundle and reservation._users == placement.shares:
                 raise ResourceError(
                     f"This pool already holds {placement.shares} groups, its max_colocate_count."
                 )
-            reservation._users += 1
-        try:
             reservation._request()
-            reservation._wait(seconds, on_wait)
-        except BaseException:
-            reservation.release()
-            raise
+            reservation._users += 1
         return reservation
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it was made on a Ray that has been shut down."""
+        return self._session != ray_session()
 
     def release(self) -> None:
         with _lock:
@@ -76,19 +71,24 @@ class Reservation:
             if self._users:
                 return
             groups, self._groups = self._groups, []
-        if self._session == ray_session():
+        if not self.is_stale:
             for group in groups:
                 ray.util.remove_placement_group(group)
 
-    def actor_options(self) -> list[dict[str, Any]]:
-        """Where each process goes, and its share of that place."""
+    def actor_options(
+        self, occupied: Sequence[Any] = (), lost: Collection[str] = ()
+    ) -> list[dict[str, Any]]:
+        """Where each process goes, and its share of what is reserved there.
+
+        `occupied` has the node of each other worker of the group, and none goes to a `lost` node.
+        """
         strategies: list[Any] = [
             PlacementGroupSchedulingStrategy(group, index)
             for group in self._groups
             for index in range(group.bundle_count)
         ]
         strategies = strategies or [
-            NodeAffinitySchedulingStrategy(n, False) for n in self._spread()
+            NodeAffinitySchedulingStrategy(n, False) for n in self._spread(occupied, lost)
         ]
         cpus, gpus = (self._bundle.get(name, 0) / self._shares for name in ("CPU", "GPU"))
         return [{"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": s} for s in strategies]
@@ -108,7 +108,7 @@ class Reservation:
         elsewhere = NodeAffinitySchedulingStrategy(min(nodes, key=occupied.count), False)
         return {**options, "scheduling_strategy": elsewhere}
 
-    def _spread(self) -> list[str]:
+    def _spread(self, occupied: Sequence[Any], lost: Collection[str]) -> list[str]:
         """A node for each process that reserves nothing, which Ray would place at random.
 
         The driver's node is used first. The nodes are filled in the order of their addresses,
@@ -116,40 +116,37 @@ class Reservation:
         """
         here = ray.get_runtime_context().get_node_id()
         counts = self._per_node or [1] * self._size
-        preferred = sorted(_working_nodes(), key=lambda node: (node[1] != here, node))
+        preferred = sorted(_working_nodes(lost), key=lambda node: (node[1] != here, node))
+        if self._is_replica:
+            return [min((node for _, node in preferred), key=occupied.count)] * self._size
         used = [node_id for _, node_id in sorted(preferred[: len(counts)])]
         return [used[index % len(used)] for index, count in enumerate(counts) for _ in range(count)]
 
-    def _request(self) -> None:
-        with _lock:
-            if self._groups or not self._bundle:
-                return
-            self._check_possible()
-            strategy = "STRICT_PACK" if self._per_node else "PACK"
-            for count in self._per_node or [self._size]:
-                self._groups.append(ray.util.placement_group([self._bundle] * count, strategy))
-
-    def _wait(self, seconds: float, on_wait: Callable[[str], object]) -> None:
-        began, notice, patience = time.monotonic(), _FIRST_NOTICE_SECONDS, 0.1
-        while not all(group.wait(patience) for group in self._groups):
-            on_wait(f"the cluster to hold {self._describe()}")
-            patience = 1
-            waited = time.monotonic() - began
-            if waited >= seconds:
+    def wait(self, seconds: float, on_wait: Callable[[str], object]) -> Iterator[None]:
+        """Yields until the cluster holds it. `on_wait` is told every second what it waits for."""
+        began, next_word, next_warning = time.monotonic(), 0.1, _FIRST_NOTICE_SECONDS
+        while not all(group.wait(0.05) for group in self._groups):
+            if (waited := time.monotonic() - began) >= seconds:
                 raise ResourceError(
                     f"Gave up after {seconds:g} s waiting for the cluster to hold "
                     f"{self._describe()}. Free some, ask for less, or raise start_timeout."
                 )
-            if waited >= notice:
+            if waited >= next_word:
+                on_wait(f"the cluster to hold {self._describe()}")
+                next_word += 1
+            if waited >= next_warning:
                 _log.warning(
                     "Waiting up to %g s for the cluster to hold %s.", seconds, self._describe()
                 )
-                notice += _NOTICE_SECONDS
+                next_warning += _NOTICE_SECONDS
+            yield
 
-    def _check_possible(self) -> None:
+    def check_possible(self) -> None:
+        if not self._bundle:
+            return
         if self._bundle.get("GPU", 0) > 1 and self._bundle["GPU"] % 1:
             raise ResourceError("gpus must be a fraction of one GPU or a whole number of them.")
-        room = [self._room(node["Resources"]) for node in live_nodes()]
+        room = self._rooms()
         for count in sorted(self._per_node or [1] * self._size, reverse=True):
             fitting = [index for index, free in enumerate(room) if free >= count]
             if not fitting:
@@ -160,6 +157,18 @@ class Reservation:
                     "autoscaler can add nodes, set DATAPROTO_AUTOSCALING=1 to wait for them."
                 )
             room[min(fitting, key=room.__getitem__)] -= count
+
+    def _request(self) -> None:
+        if self._groups or not self._bundle:
+            return
+        self.check_possible()
+        is_strict = self._per_node or (self._is_replica and max(self._rooms()) >= self._size)
+        strategy = "STRICT_PACK" if is_strict else "PACK"
+        for count in self._per_node or [self._size]:
+            self._groups.append(ray.util.placement_group([self._bundle] * count, strategy))
+
+    def _rooms(self) -> list[int]:
+        return [self._room(node["Resources"]) for node in live_nodes()]
 
     def _room(self, resources: Mapping[str, float]) -> int:
         """How many workers fit in a node. A fraction of a GPU cannot span two."""

@@ -18,8 +18,8 @@ from urllib.parse import urlsplit
 import ray
 
 from controller.backends.ray import private
+from controller.control.interrupts import uninterrupted
 from controller.errors import ResourceError
-from controller.interrupts import uninterrupted
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -9,24 +9,37 @@ import signal
 import subprocess
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from controller import Dispatch, Execute, Worker, WorkerError, WorkerGroup, register
-from controller.backends.local import LocalBackend
+from controller import (
+    Dispatch,
+    Execute,
+    Worker,
+    WorkerError,
+    WorkerGroup,
+    WorkerTimeoutError,
+    register,
+)
 from controller.backends.stacks import IDLE
-from controller.transport.messages import Cause
-from dataproto import DataProto
-from tests.controller.backends.watching import Watched, eventually, is_gone, start_descendants
+from dataproto import DataProto, reduce_metrics
+from tests.controller.backends.watching import (
+    eventually,
+    is_gone,
+    ranks_of,
+    stack_of,
+    stacks_of,
+    start_descendants,
+)
 from tests.controller.probe import wait_for
 
 
 class Plain(Worker):
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     def run(self, function, *args):
         return function(self, *args)
 
@@ -40,7 +53,7 @@ class Engine(Plain):
     def __init__(self):
         torch.set_grad_enabled(False)
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     async def wait(self, function, *args):
         return await function(self, *args)
 
@@ -64,14 +77,14 @@ def in_background(function, *args):
 
 @pytest.fixture(scope="module")
 def engine(backend):
-    with Watched(WorkerGroup(Engine, 1, backend=backend)) as watched:
-        yield watched
+    with WorkerGroup(Engine, 1, backend=backend) as group:
+        yield group
 
 
 @pytest.fixture(scope="module")
 def plain(backend):
-    with Watched(WorkerGroup(Plain, 2, backend=backend)) as watched:
-        yield watched
+    with WorkerGroup(Plain, 2, backend=backend) as group:
+        yield group
 
 
 # Async workers
@@ -83,9 +96,9 @@ def test_an_async_method_has_the_workers_grad_mode(engine):
         torch.set_grad_enabled(has_grad)
         return before
 
-    assert engine.group.wait(swap, True) == [False]
-    assert engine.group.run(lambda worker: torch.is_grad_enabled()) == [True]
-    assert engine.group.wait(swap, False) == [True]
+    assert engine.wait(swap, True) == [False]
+    assert engine.run(lambda worker: torch.is_grad_enabled()) == [True]
+    assert engine.wait(swap, False) == [True]
 
 
 def test_asyncio_run_on_the_loop_names_the_way_out(on_ray, engine):
@@ -93,8 +106,8 @@ def test_asyncio_run_on_the_loop_names_the_way_out(on_ray, engine):
         return asyncio.run(asyncio.sleep(0, "done"))
 
     with pytest.raises(WorkerError, match="running event loop. On Ray.*asyncio.to_thread"):
-        engine.group.run(nested)
-    assert engine.group.wait(lambda worker: asyncio.to_thread(nested, worker)) == ["done"]
+        engine.run(nested)
+    assert engine.wait(lambda worker: asyncio.to_thread(nested, worker)) == ["done"]
 
 
 def test_1200_slots_all_run_and_leave_room_for_a_control_call(on_ray, engine):
@@ -105,11 +118,11 @@ def test_1200_slots_all_run_and_leave_room_for_a_control_call(on_ray, engine):
         worker.count += 1
         await worker.go.wait()
 
-    engine.group.wait(prepare)
-    future = engine.group.many.submit(rows(1200), arrive)
-    eventually(lambda: engine.group.run.submit(lambda worker: worker.count).get(60) == [1200])
-    assert engine.stack().startswith("1200 tasks wait at:\n")
-    engine.group.run(lambda worker: worker.go.set())
+    engine.wait(prepare)
+    future = engine.many.submit(rows(1200), arrive)
+    eventually(lambda: engine.run.submit(lambda worker: worker.count).get(60) == [1200])
+    assert stack_of(engine).startswith("1200 tasks wait at:\n")
+    engine.run(lambda worker: worker.go.set())
     assert future.get(60).batch["id"].tolist() == list(range(1200))
 
 
@@ -122,36 +135,44 @@ async def wait_for_ever(worker, folder):
         (folder / "tidied").touch()
 
 
-def test_cancel_runs_the_methods_finally_block_once(engine, tmp_path):
-    call = in_background(engine.group.wait, wait_for_ever, tmp_path)
+def test_cancel_runs_the_methods_finally_block_once(on_ray, engine, tmp_path):
+    future = engine.many.submit(rows(1), lambda worker: wait_for_ever(worker, tmp_path))
     wait_for(tmp_path / "begun")
-    for _ in range(3):
-        engine.cancel_last()
-        time.sleep(0.01)
-    with pytest.raises(WorkerError, match="CancelledError"):
-        call.result(30)
-    assert (tmp_path / "tidied").exists()
-    engine.cancel_last()
-    assert engine.group.wait(lambda worker: asyncio.sleep(0.01, "next")) == ["next"]
+    assert [future.cancel(running=True) for _ in range(3)] == [True, False, False]
+    with pytest.raises(CancelledError):
+        future.get()
+    wait_for(tmp_path / "tidied")
 
 
-def test_cancel_stops_an_async_method_that_has_not_begun_but_no_plain_one(engine, tmp_path):
-    def hold(worker):
-        (tmp_path / "held").touch()
-        wait_for(tmp_path / "go")
-        return "whole"
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_calls_that_overlap_each_have_their_own_modes(engine, mode):
+    def modes():
+        return (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.is_autocast_enabled("cpu"),
+        )
 
-    held = in_background(engine.group.run, hold)
-    wait_for(tmp_path / "held")
-    engine.cancel_last()
-    sent = len(engine.sent)
-    behind = in_background(engine.group.wait, wait_for_ever, tmp_path)
-    eventually(lambda: len(engine.sent) > sent)
-    engine.cancel_last()
-    (tmp_path / "go").touch()
-    assert held.result(30) == ["whole"]
-    with pytest.raises(WorkerError, match="CancelledError"):
-        behind.result(30)
+    async def child():
+        await asyncio.sleep(0.001)
+        return modes()
+
+    async def in_a_mode(worker, seconds):
+        with mode():
+            before = modes()
+            await asyncio.sleep(seconds)
+            assert [modes(), *await asyncio.gather(child())] == [before] * 2
+        return modes()
+
+    engine.run(lambda worker: torch.set_grad_enabled(True) and None)
+    overlapping = engine.wait.options(overlap=True)
+    # The first to enter its block is the first to leave it.
+    futures = [overlapping.submit(in_a_mode, seconds) for seconds in (0.1, 0.2)]
+    assert engine.wait(lambda worker: child()) == [(True, False, False)]
+    assert [each.get() for each in futures] == [[(True, False, False)]] * 2
+    assert engine.run(lambda worker: modes()) == [(True, False, False)]
 
 
 # Stacks
@@ -161,19 +182,19 @@ def functions_in(text):
     return [line.rpartition(" in ")[2] for line in text.splitlines() if line.startswith("  File")]
 
 
-def test_a_stack_begins_at_the_users_method(plain, tmp_path):
+def test_a_stack_begins_at_the_users_method(plain, backend, tmp_path):
     def load(worker):
         (tmp_path / str(worker.rank)).touch()
         wait_for(tmp_path / "go")
 
-    assert plain.backend.stacks([0, 1], 5) == {0: IDLE, 1: IDLE}
-    call = in_background(plain.group.run, load)
-    eventually(lambda: functions_in(plain.stack()) == ["run", "load", "wait_for"])
-    assert "return function(self, *args)" in plain.stack()
-    if not isinstance(plain.backend, LocalBackend):
-        eventually(lambda: len(set(plain.backend.stacks([0, 1], 5).values())) == 1)
+    assert stacks_of(plain) == {}
+    call = in_background(plain.run, load)
+    eventually(lambda: functions_in(stack_of(plain)) == ["run", "load", "wait_for"])
+    assert "return function(self, *args)" in stack_of(plain)
+    if backend == "ray":
+        eventually(lambda: len(set(stacks_of(plain).values())) == 1)
     else:
-        assert plain.stack(1) == IDLE
+        assert stack_of(plain, 1) == IDLE
     (tmp_path / "go").touch()
     assert call.result(30) == [None, None]
 
@@ -187,26 +208,56 @@ def test_a_tasks_stack_follows_its_awaits(engine, tmp_path):
             pass
 
     async def request(worker):
+        worker.request = asyncio.current_task()
         await asyncio.gather(*(asyncio.wait_for(generate(), 60) for _ in range(3)))
 
-    call = in_background(engine.group.wait, request)
+    call = engine.wait.options(overlap=True).submit(request)
     eventually(
-        lambda: engine.stack().startswith("3 tasks wait at:\n") and "tokens" in engine.stack()
+        lambda: stack_of(engine).startswith("3 tasks wait at:\n") and "tokens" in stack_of(engine)
     )
     expected = ["wait", "request", "wait_for", "generate", "tokens", "wait"]
-    assert functions_in(engine.stack()) == expected
-    engine.cancel_last()
-    assert call.exception(30)
+    assert functions_in(stack_of(engine)) == expected
+    engine.wait(lambda worker: asyncio.sleep(0, worker.request.cancel()))
+    with pytest.raises(WorkerError, match="CancelledError"):
+        call.get(30)
 
 
 def test_the_stack_of_a_method_that_blocks_the_loop(engine, tmp_path):
     async def block(worker):
         wait_for(tmp_path / "go")
 
-    call = in_background(engine.group.wait, block)
-    eventually(lambda: functions_in(engine.stack()) == ["wait", "block", "wait_for"])
+    call = in_background(engine.wait, block)
+    eventually(lambda: functions_in(stack_of(engine)) == ["wait", "block", "wait_for"])
     (tmp_path / "go").touch()
     call.result(30)
+
+
+def test_the_stack_of_a_background_task_that_blocks_the_loop(on_ray, engine, tmp_path):
+    def poll():
+        wait_for(tmp_path / "go")
+
+    async def start(worker):
+        asyncio.get_running_loop().call_soon(poll)
+        await asyncio.sleep(0.01)
+
+    call = engine.wait.submit(start)
+    eventually(lambda: functions_in(stack_of(engine))[:2] == ["poll", "wait_for"])
+    (tmp_path / "go").touch()
+    call.get(30)
+
+
+def test_a_method_too_deep_for_a_dump_is_not_said_to_be_absent(on_ray, plain, tmp_path):
+    def descend(worker, depth):
+        if depth:
+            return descend(worker, depth - 1)
+        (tmp_path / "deep").touch()
+        return ctypes.PyDLL(None).sleep(2)
+
+    call = plain.run.options(execute_mode=Execute.RANK_ZERO).submit(descend, 150)
+    wait_for(tmp_path / "deep")
+    text = stack_of(plain)
+    assert "in descend" in text and "no method" not in text.replace("no method is seen", "")
+    call.get()
 
 
 def test_a_rank_that_holds_the_gil_gives_its_stack_undisturbed(on_ray, plain, engine, tmp_path):
@@ -214,34 +265,40 @@ def test_a_rank_that_holds_the_gil_gives_its_stack_undisturbed(on_ray, plain, en
         (tmp_path / type(worker).__name__).touch()
         return ctypes.PyDLL(None).sleep(3)  # A signal would make it return the seconds left.
 
-    calls = [each.group.run.submit(hold) for each in (plain, engine)]
+    calls = [each.run.submit(hold) for each in (plain, engine)]
     wait_for(tmp_path / "Plain"), wait_for(tmp_path / "Engine")
     time.sleep(0.1)
-    texts = [each.backend.stacks([0], 1.5)[0] for each in (plain, engine)]
+    with ThreadPoolExecutor(2) as threads:
+        texts = list(threads.map(stack_of, (plain, engine)))
     assert functions_in(texts[0]) == ["run", "hold"] and texts[0] == texts[1]
     assert [call.get() for call in calls] == [[0, 0], [0]]
 
 
 def test_a_stopped_process_is_said_to_be(on_ray, plain):
-    process = psutil.Process(plain.backend.pids[1])
+    process = psutil.Process(ranks_of(plain)[1].pid)
     process.suspend()
     try:
-        eventually(lambda: "SIGSTOP" in plain.stack(1))
+        call = plain.run.submit(lambda worker: None)
+        eventually(lambda: "SIGSTOP" in stack_of(plain, 1))
     finally:
         process.resume()
+    call.get()
 
 
 # Processes
 
 
 def test_pids_and_addresses(plain):
-    assert list(plain.backend.pids) == plain.group.run(lambda worker: os.getpid())
-    assert list(plain.backend.addresses) == ["127.0.0.1"] * 2
-    assert plain.backend.waiting_for is None
+    pids = plain.run(lambda worker: os.getpid())
+    assert [(rank.node, rank.pid) for rank in ranks_of(plain)] == [("127.0.0.1", n) for n in pids]
+
+
+def test_a_worker_that_reserves_no_gpu_sees_none(on_ray, plain):
+    assert plain.run(lambda worker: os.environ["CUDA_VISIBLE_DEVICES"]) == ["", ""]
 
 
 def test_printed_lines_carry_the_class_and_rank(on_ray, plain, capfd):
-    plain.group.run(lambda worker: print("I am", "ab"[worker.rank]))
+    plain.run(lambda worker: print("I am", "ab"[worker.rank]))
     seen = []
     eventually(lambda: seen.append(capfd.readouterr().out) or "I am b" in "".join(seen))
     assert "(Plain rank=1 pid=" in next(s for s in "".join(seen).splitlines() if "I am b" in s)
@@ -253,19 +310,18 @@ def test_a_death_tells_what_had_begun_and_takes_the_descendants(on_ray, plain, t
             (tmp_path / "died").write_text(str(worker.rank))
             os.kill(os.getpid(), signal.SIGKILL)
 
-    families, before = plain.group.run(start_descendants), list(plain.backend.pids)
-    plain.group.piece(rows(1), die_once)
+    def pids():
+        return plain.run(lambda worker: os.getpid())
+
+    families, before = plain.run(start_descendants), pids()
+    assert reduce_metrics(plain.piece(rows(1), die_once).metrics) == {"queue/retries": 1}
     rank = int((tmp_path / "died").read_text())
-    assert [(each.cause, each.had_begun) for each in plain.failures] == [(Cause.DIED, True)]
     assert all(map(is_gone, families[rank])) and not any(map(is_gone, families[1 - rank]))
 
-    plain.failures.clear()
+    pids()  # The successor serves.
     os.kill(before[1 - rank], signal.SIGKILL)
-    plain.group.piece(rows(2), lambda worker: None)
-    assert [(each.cause, each.had_begun) for each in plain.failures] == [(Cause.DIED, False)]
-    assert all(map(is_gone, families[1 - rank]))
-    after = plain.group.run(lambda worker: os.getpid())
-    assert list(plain.backend.pids) == after and not set(before) & set(after)
+    assert not plain.piece(rows(2), lambda worker: None).metrics  # No piece is charged for it.
+    assert all(map(is_gone, families[1 - rank])) and not set(before) & set(pids())
 
 
 KEPT = []
@@ -275,6 +331,11 @@ def leave_things_unfinished(worker, folder):
     def write_late():
         time.sleep(0.5)
         child.communicate(b"child")
+
+    def while_main_lives():
+        while threading.main_thread().is_alive():
+            time.sleep(0.01)
+        (folder / "thread").write_text("thread")
 
     worker.log = open(folder / "log", "w")  # noqa: SIM115
     worker.log.write("log")
@@ -287,6 +348,7 @@ def leave_things_unfinished(worker, folder):
     KEPT[-1].write("global")
     child = subprocess.Popen(f"cat > {folder}/child", shell=True, stdin=subprocess.PIPE)
     threading.Thread(target=write_late).start()
+    threading.Thread(target=while_main_lives).start()
     atexit.register((folder / "atexit").write_text, "atexit")
     worker.pool = ThreadPoolExecutor(1)  # Its idle thread must not hold up the exit.
     worker.pool.submit(int)
@@ -306,7 +368,7 @@ class SlowWriter(dcp.FileSystemWriter):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("cls", [Plain, Engine])
-def test_close_leaves_whole_files_and_no_process(backend, cls, tmp_path, caplog):
+def test_close_leaves_whole_files_and_no_process(backend, cls, tmp_path):
     with WorkerGroup(cls, 1, backend=backend) as group:
         [pids] = group.run(leave_things_unfinished, tmp_path)
         if cls is Engine:
@@ -314,19 +376,17 @@ def test_close_leaves_whole_files_and_no_process(backend, cls, tmp_path, caplog)
             wait_for(tmp_path / "begun")
     assert (tmp_path / "tidied").exists() == (cls is Engine)
     assert (tmp_path / "log").read_text() == "log"
-    assert all(map(is_gone, pids)) and "did not exit" not in caplog.text
+    assert all(map(is_gone, pids))
     if backend == "ray":
         assert gzip.decompress((tmp_path / "zipped").read_bytes()) == b"zipped"
-        for name in ("global", "child", "atexit"):
+        for name in ("global", "child", "thread", "atexit"):
             assert (tmp_path / name).read_text() == name
         loaded = {"w": torch.zeros(10**6, dtype=torch.int64)}
         dcp.load(loaded, checkpoint_id=tmp_path / "checkpoint")
         assert loaded["w"].equal(torch.arange(10**6))
 
 
-def test_stop_kills_the_busy_at_once_and_the_slow_when_the_time_is_up(
-    on_ray, plain, tmp_path, caplog
-):
+def test_close_kills_what_outlasts_its_timeout_and_names_it(on_ray, plain, tmp_path):
     """It is the last to use `plain`."""
 
     def linger(worker):
@@ -334,12 +394,14 @@ def test_stop_kills_the_busy_at_once_and_the_slow_when_the_time_is_up(
         atexit.register((tmp_path / str(worker.rank)).touch)
         return [os.getpid(), *start_descendants(worker)]
 
-    families = plain.group.run(linger)
-    plain.group.run.options(execute_mode=Execute.RANK_ZERO).submit(lambda worker: time.sleep(600))
-    plain.group.close(timeout=1)
+    families = plain.run(linger)
+    hung = plain.run.options(execute_mode=Execute.RANK_ZERO).submit(lambda worker: time.sleep(600))
+    with pytest.raises(WorkerTimeoutError, match="is on rank 0"):
+        hung.get(timeout=0.01)  # So `close` does not wait for it.
+    with pytest.raises(WorkerTimeoutError, match="^rank 1 of Plain did not exit in time"):
+        plain.close(timeout=1.5)
     assert all(is_gone(pid) for family in families for pid in family)
     assert os.listdir(tmp_path) == ["1"]
-    assert "rank 1 of Plain did not exit within 1 s" in caplog.text
 
 
 def load_checkpoint(worker, folder):

@@ -10,12 +10,9 @@ import pytest
 import ray
 import torch
 
-from controller import Dispatch, Worker, WorkerGroup, register
-from controller.backends.protocol import Placement
-from controller.backends.ray.backend import RayBackend
-from controller.backends.ray.store import RayStore
+from controller import Dispatch, Worker, WorkerGroup, register, status
 from tests.controller.backends.test_cluster import quiet_cluster
-from tests.controller.backends.watching import Watched, eventually, is_gone, start_descendants
+from tests.controller.backends.watching import eventually, is_gone, ranks_of, start_descendants
 from tests.controller.probe import Probe, wait_for
 from tests.dataproto.test_container import tensors
 
@@ -27,7 +24,7 @@ class Movable(Worker):
         (folder / f"building {self.rank}").touch()
         wait_for(folder / "build")
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     def run(self, function):
         return function(self)
 
@@ -57,54 +54,48 @@ def cluster():
 class TestNodesThatComeAndGo:
     def test_a_group_waits_for_a_node_and_then_leaves_it_idle(self, cluster, monkeypatch):
         monkeypatch.setenv("DATAPROTO_AUTOSCALING", "1")
-        backend = RayBackend(Placement(1, gpus=1), {})
-        store: RayStore = backend.store
-        store.attach("another group", [store.node])
-        with ThreadPoolExecutor(1) as thread:
-            starting = thread.submit(backend.start, {"": Probe}, 90)
-            eventually(lambda: "to hold 1 workers of 1 GPU each" in (backend.waiting_for or ""))
+        with WorkerGroup(Probe, 1, cpus=0.1), ThreadPoolExecutor(1) as thread:
+            starting = thread.submit(WorkerGroup, Probe, 1, gpus=1)
+            eventually(lambda: "to hold 1 workers of 1 GPU each" in str(status()))
             node = cluster.add_node(num_cpus=0, num_gpus=1)
-            starting.result()
-        assert backend.waiting_for is None and backend.nodes == [node.node_id]
-        assert cutters() == 2
-        backend.stop(0)
-        eventually(lambda: cutters() == 1, 60)
-        store.detach("another group")
+            with starting.result() as group:
+                assert group.everywhere(place)[0][0] == node.node_id and cutters() == 2
+            eventually(lambda: cutters() == 1, 60)
         cluster.remove_node(node)
 
     def test_a_group_that_reserves_nothing_outlives_a_far_worker_and_its_node(
-        self, cluster, tmp_path, monkeypatch
+        self, cluster, tmp_path
     ):
         node = cluster.add_node(num_cpus=1)
-        backends, start = [], RayBackend.start
-        monkeypatch.setattr(RayBackend, "start", lambda *a: backends.append(a[0]) or start(*a))
         with ThreadPoolExecutor(1) as thread:
             starting = thread.submit(WorkerGroup, Movable, 2, args=[tmp_path])
             wait_for(tmp_path / "building 0"), wait_for(tmp_path / "building 1")
-            texts = backends[0].stacks([0, 1], 30)
+            eventually(
+                lambda: (
+                    "ranks 0-1:\n" in (text := str(status(stacks=True))) and "in __init__" in text
+                ),
+                60,
+            )
             (tmp_path / "build").touch()
-        assert all("in __init__" in text.splitlines()[0] for text in texts.values())
 
-        with Watched(starting.result()) as watched:
-            group, backend, rows = watched.group, watched.backend, tensors(x=torch.arange(2))
-            far = backend.nodes.index(node.node_id)
+        with starting.result() as group:
+            rows, (nodes, pids) = tensors(x=torch.arange(2)), zip(*group.run(place))
+            far = nodes.index(node.node_id)
             family = group.run(start_descendants)[far]
-            os.kill(backend.pids[far], signal.SIGKILL)
-            assert group.piece(rows, tmp_path / "build").batch["x"].tolist() == [0, 1]
-            assert [each.had_begun for each in watched.failures] == [False]
+            os.kill(pids[far], signal.SIGKILL)
+            out = group.piece(rows, tmp_path / "build")
+            assert out.batch["x"].tolist() == [0, 1] and not out.metrics  # No piece is charged.
             assert all(map(is_gone, family)) and group.run(place)[far][0] == node.node_id
 
-            watched.failures.clear()
             (tmp_path / f"running {far}").unlink(missing_ok=True)
             running = group.piece.submit(rows, tmp_path / "go")
             wait_for(tmp_path / f"running {far}")
             cluster.remove_node(node, allow_graceful=False)
-            eventually(lambda: watched.failures, 60)
+            eventually(lambda: ranks_of(group)[far].state == "starting", 60)
             (tmp_path / "go").touch()
-            assert running.get(60).batch["x"].tolist() == [0, 1]
-            assert [each.had_begun for each in watched.failures] == [False]
-            assert group.run(place) == list(zip([cluster.head_node.node_id] * 2, backend.pids))
-            assert backend.nodes == [cluster.head_node.node_id] * 2
+            out = running.get(60)
+            assert out.batch["x"].tolist() == [0, 1] and not out.metrics
+            assert [node for node, _ in group.run(place)] == [cluster.head_node.node_id] * 2
 
 
 SCRIPT = """
@@ -112,7 +103,7 @@ import os, subprocess
 from controller import Dispatch, Worker, WorkerGroup, register
 
 class Here(Worker):
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     def write(self):
         with open("child", "w") as file:
             file.write(str(subprocess.Popen(["sleep", "600"]).pid))

@@ -82,7 +82,7 @@ def test_a_ray_without_the_private_names_still_reserves_and_refuses(nodes, monke
     with quietly(), pytest.raises(ResourceError, match="can never hold 3 workers"):
         WorkerGroup(Placed, 3, gpus=1)
     placement = Placement(2, gpus=1, shares=2)
-    first, second = (Reservation.acquire(placement, seconds=30) for _ in range(2))
+    first, second = (Reservation.acquire(placement) for _ in range(2))
     first.release()
     second.release()
     assert first is second

@@ -1,44 +1,25 @@
-"""A group's backend, with a record of what passes through it."""
+"""Watching workers and their processes from outside."""
 
-import contextlib
 import subprocess
 import time
 
 import psutil
 
-from controller.transport.messages import Failure
+from controller import status
 
 
-def backend_of(group):
-    return group._runtime.scheduler.backend
+def stacks_of(group):
+    """By rank, of those that are busy."""
+    [found] = status(group, stacks=True).groups
+    return {rank: fold.stack for fold in found.stacks for rank in fold.ranks}
 
 
-class Watched(contextlib.AbstractContextManager):
-    def __init__(self, group):
-        self.group, self.backend = group, backend_of(group)
-        self.sent, self.failures = [], []
-        send = self.backend.send
+def stack_of(group, rank=0):
+    return stacks_of(group).get(rank, "")
 
-        def watched_send(rank, envelope, message, on_reply):
-            def watched_reply(reply, body):
-                if isinstance(reply, Failure):
-                    self.failures.append(reply)
-                on_reply(reply, body)
 
-            self.sent.append((rank, envelope.number))
-            send(rank, envelope, message, watched_reply)
-
-        self.backend.send = watched_send
-
-    def __exit__(self, *exception):
-        self.group.close()
-
-    def cancel_last(self):
-        time.sleep(0.01)  # It may be on its way to the backend.
-        self.backend.cancel(*self.sent[-1])
-
-    def stack(self, rank=0):
-        return self.backend.stacks([rank], 10)[rank]
+def ranks_of(group):
+    return status(group).groups[0].ranks
 
 
 def eventually(condition, seconds=20):

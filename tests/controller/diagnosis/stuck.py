@@ -31,7 +31,7 @@ class Learner(Worker):
         if prepare:
             prepare(self)
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     def update(self, function, *args):
         return function(self, *args)
 

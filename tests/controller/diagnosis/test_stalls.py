@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from controller import Stream, WorkerGroup, register, session, waiting
+from controller import Dispatch, Stream, WorkerGroup, register, session, status
+from controller.control import waiting
+from tests.controller.backends.watching import eventually
 from tests.controller.diagnosis.stuck import Generator, Learner, blocked, gate, meanwhile
 from tests.controller.engine import prompts, rows
 from tests.controller.probe import echo
@@ -38,7 +40,7 @@ def test_a_waiter_that_runs_the_worker_itself_is_reported_at_each_doubling(stall
     with meanwhile(train):
         warnings = [stalls.next() for _ in range(3)]
     first, text = warnings[-1]
-    assert "rank 0 of Learner" in first and "in blocked" in text
+    assert first.endswith("Learner.update is on ranks 0-1.") and "in blocked" in text
     assert (
         f"The driver waits for update, at {__file__}:{train.__code__.co_firstlineno + 1}." in text
     )
@@ -58,12 +60,12 @@ def slowly(worker, data):
     return data
 
 
-def test_a_backlog_is_no_progress_and_no_rank_is_blamed_for_it(stalls):
+def test_a_backlog_is_no_progress(stalls):
     with WorkerGroup(Learner, 1, backend="local") as group, Held(group):
         group.score.submit(slowly, rows(100))
         with meanwhile(group.update, echo, 1):
-            _, text = stalls.next("Learner is not stuck, but has other work to finish first.")
-    assert "Learner.update waits for an earlier call of score." in text
+            _, text = stalls.next("Learner.score is on rank 0 and waits for a free slot.")
+    assert "Learner.update waits for an earlier call of Learner.score." in text
 
 
 def test_a_task_of_an_input_is_progress(stalls, learner, generator):
@@ -88,7 +90,7 @@ def test_a_load_behind_a_session_that_nobody_closed(stalls, learner, generator):
             forgotten.score(echo, 1)
         first, text = stalls.next()
     place = f"{__file__}:{forget.__code__.co_firstlineno + 1}"
-    assert first.endswith(f"the session of Generator that was opened at {place} is still open.")
+    assert first.endswith(f"the session that was opened at {place} is still open.")
     assert "Learner.update waits for the result of Generator.load." in text
 
 
@@ -97,7 +99,7 @@ def test_an_episode_that_never_ends(stalls):
         return await lost_reply(prompt) if prompt.batch["id"] == 1 else prompt
 
     with Stream(prompts(4), episode, batch_size=2) as stream, meanwhile(next, stream):
-        _, text = stalls.next("unit 1 has not ended", showing="in lost_reply")
+        _, text = stalls.next("unit 1 is in its episode", showing="in lost_reply")
     assert "in episode" in text and "episodes.py" not in text
 
 
@@ -114,7 +116,7 @@ def test_an_episode_that_makes_calls_for_ever_and_holds_up_a_load(stalls, genera
             generator.load(1)
 
     with meanwhile(train):
-        _, text = stalls.next("unit 1 has not ended", showing="and in Generator.score, which")
+        _, text = stalls.next("unit 1 is in", showing="in talk")
     assert "Generator.load waits for the session" in text and "in talk" in text
 
 
@@ -134,8 +136,8 @@ def test_a_stream_out_of_order_leads_to_the_piece_that_is_lost(stalls, generator
 
     stream = Stream(prompts(1), episode, batch_size=1, max_staleness=3)
     with stream, meanwhile(next, stream):
-        first, text = stalls.next("rank 0 of Generator")
-    assert "has been in generate" in first and "Unit 0 is" in text and "in lost_reply" in text
+        _, text = stalls.next("Generator.generate is on rank 0")
+    assert "unit 0 is in Generator.generate" in text and "in lost_reply" in text
 
 
 @pytest.mark.parametrize("wait", [lambda f: f.get(), lambda f: list(f.as_completed())])
@@ -155,3 +157,18 @@ def test_a_dispatch_function_that_hangs(stalls, learner, wait):
     with WorkerGroup(Custom, 2, backend="local") as group, Held(group), meanwhile(train):
         first, text = stalls.next("Custom.run")
     assert "its arguments to be split, on the driver" in first and "in split" in text
+
+
+def test_a_stall_behind_an_async_call_names_overlap(stalls, generator):
+    serve = generator.generate.options(dispatch_mode=Dispatch.ONE_TO_ALL, replay=False)
+    with meanwhile(serve, lost_reply, 1):
+        eventually(lambda: status(generator).groups[0].calls)
+        with meanwhile(generator.score, echo, 1):
+            eventually(lambda: "register it with overlap=True" in str(status(generator)))
+
+
+def test_a_stall_behind_paused_pieces_names_priority(stalls, generator):
+    with meanwhile(generator.generate, lost_reply, 1):
+        eventually(lambda: status(generator).groups[0].calls)
+        with meanwhile(generator.load, 1):
+            eventually(lambda: "give it priority=1" in str(status(generator)))

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import ctypes
 import os
+import re
 import time
 
 import psutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from controller import Execute, WorkerGroup, WorkerTimeoutError, status, trace
+from controller import WorkerGroup, WorkerTimeoutError, status, trace
 from tests.controller.diagnosis.stuck import Generator, Learner, meanwhile
 from tests.controller.probe import wait_for
 from tests.controller.test_tracing import read
@@ -65,21 +66,13 @@ def test_one_rank_in_a_data_loader_while_three_wait_in_a_collective(group, stall
             next_batch(go)
         dist.all_reduce(torch.ones(1))
 
-    def skip_on_one(worker):
-        if worker.rank:
-            dist.all_reduce(torch.ones(1))
-
     group.update(join)
     pid = group.update(lambda worker: os.getpid())[2]
     with meanwhile(group.update, step, release=go.touch):
-        first, text = stalls.next("while ranks 0-1, 3 wait in a collective")
-    assert f"rank 2 of Generator (pid {pid} on 127.0.0.1) has been in update" in first
+        _, text = stalls.next("Generator.update is on ranks 0-3", showing="ranks 0-1, 3:")
+    assert re.search(rf"2 +127.0.0.1 +{pid} .* update\n", text)
     assert text.index("in next_batch") < text.index("ranks 0-1, 3:") < text.index("in all_reduce")
 
-    stuck = group.update.submit(skip_on_one)
-    on_zero = group.update.options(execute_mode=Execute.RANK_ZERO)
-    with meanwhile(stuck.get, release=lambda: on_zero(lambda _: dist.all_reduce(torch.ones(1)))):
-        stalls.next("in a collective, while rank 0 runs nothing.")
     group.update(lambda worker: dist.destroy_process_group())
 
 
@@ -88,7 +81,7 @@ def test_a_rank_that_holds_the_gil(group, stalls):
         return ctypes.PyDLL(None).sleep(4) if worker.rank == 1 else 0
 
     assert group.update(hold_the_gil) == [0] * 4  # A signal would have cut the sleep short.
-    stalls.next("rank 1 of Generator", showing="in hold_the_gil")
+    stalls.next("is on rank 1", showing="in hold_the_gil")
 
 
 def test_a_stopped_process(group, stalls):
@@ -99,15 +92,15 @@ def test_a_stopped_process(group, stalls):
         await group.load.submit(1)
 
     with meanwhile(asyncio.run, train(), release=process.resume):
-        first, _ = stalls.next("rank 3 of Generator")
+        _, text = stalls.next("is on rank 3")
         assert "rank 3: Its process is stopped" in str(status(stacks=True))
-    assert first.endswith("Its process is stopped, by SIGSTOP or a debugger.")
+    assert "rank 3: Its process is stopped, by SIGSTOP or a debugger." in text
 
 
 def test_an_async_piece_that_awaits_for_ever(group, stalls):
     piece = group.generate.submit(lost_reply)
     with meanwhile(pytest.raises, Exception, piece.get, release=lambda: piece.cancel(running=True)):
-        stalls.next("has been in generate", showing="await worker.reply.wait()")
+        stalls.next("Generator.generate is on rank", showing="await worker.reply.wait()")
 
 
 def test_an_async_pieces_timeout_shows_the_users_frame(group):
@@ -149,8 +142,8 @@ def test_a_wait_for_resources_then_a_constructor_then_a_groups_timeout(started, 
             assert "with 0 CPU free" in first
         finally:
             ray.util.remove_placement_group(taken)
-        first, _ = stalls.next("rank 1 of Learner", showing="in next_batch")
-        assert "has been in __init__" in first
+        _, text = stalls.next("Learner is starting", showing="in next_batch")
+        assert "rank 1:\n" in text
     with made[0] as group, pytest.raises(WorkerTimeoutError) as raised:
         group.update(sleep)
     assert "ranks 0-1:\n" in str(raised.value) and str(raised.value).count("time.sleep(60)") == 1

@@ -1,13 +1,13 @@
 import asyncio
 import json
-import threading
 import time
 
 import pytest
 
-from controller import Stream, WorkerGroup, folding, session, status
+from controller import Stream, WorkerGroup, session, status
+from controller.backends import folding
 from controller.backends.stacks import IDLE
-from controller.diagnosis import gathering
+from controller.errors import name_ranges
 from dataproto import DataProtoError
 from tests.controller.backends.watching import eventually
 from tests.controller.diagnosis.stuck import Generator, Learner, blocked, meanwhile
@@ -42,7 +42,7 @@ def test_each_call_that_is_not_sent_says_what_it_waits_for(learner):
         generator.load.submit(scores)
         assert [(c["method"], c["ranks"], c["waits_for"]) for c in of(learner)["calls"]] == [
             ("score", [0, 1], "a free slot"),
-            ("update", [], "an earlier call of score"),
+            ("update", [], "an earlier call of Learner.score"),
         ]
         [load] = of(generator)["calls"]
         assert load["waits_for"] == "the result of Learner.score"
@@ -55,7 +55,7 @@ def test_a_calls_time_on_a_rank_leaves_out_its_wait_behind_an_earlier_one(learne
     with Held(learner) as held:
         learner.update.submit(nothing)
         learner.update.submit(nothing)
-        assert len(held.ranks) == 4
+        assert len(held.ranks) == 2
         time.sleep(0.1)
         before = time.monotonic()
         held.finish(0)
@@ -63,7 +63,7 @@ def test_a_calls_time_on_a_rank_leaves_out_its_wait_behind_an_earlier_one(learne
         assert first["running"][0]["seconds"] <= time.monotonic() - before
         assert second["running"][0]["seconds"] >= 0.1
         assert (first["queued"], second["queued"]) == ([], ["update"])
-        assert str(status(learner)).endswith("update, then update")
+        assert "update, then update\n" in str(status(learner))
 
 
 def test_stacks_are_taken_only_when_asked_for(learner):
@@ -83,8 +83,8 @@ def test_a_stream_says_which_unit_it_needs_and_where_that_is(learner):
         stream._top_up()
         [found] = status(stream).as_dict()["streams"]
         assert [unit["number"] for unit in found["units"]] == [0, 1, 2, 3, 4, 5]
-        assert found["units"][0]["where"] == "in Learner.score, which is on rank 0"
-        assert found["units"][2]["where"] == "in Learner.score, which waits for a free slot"
+        assert found["units"][0]["where"] == "is in Learner.score, which is on rank 0"
+        assert found["units"][2]["where"] == "is in Learner.score, which waits for a free slot"
         assert "It needs unit 0 next" in str(status()) and __file__ in found["made_at"]
     assert found["made_at"] not in str(status())
 
@@ -99,16 +99,6 @@ def test_an_episode_may_ask(learner):
     with Stream(prompts(1), episode, batch_size=1) as stream:
         text = next(stream).get().meta_info["status"]
     assert f"a session of {__file__}" in text and "in episode" in text
-
-
-def test_a_scheduler_that_is_busy_is_not_waited_for(learner, monkeypatch):
-    monkeypatch.setattr(gathering, "SURVEY_SECONDS", 0.05)
-    free = threading.Event()
-    learner._runtime.scheduler.post(free.wait, 60)
-    try:
-        assert str(status(learner)) == "Learner has a scheduler that is too busy to answer."
-    finally:
-        free.set()
 
 
 def test_a_closed_group_says_so_and_anything_else_is_refused(learner):
@@ -140,12 +130,16 @@ def test_a_thousand_ranks_fit_one_screen(stalls, monkeypatch):
 
         monkeypatch.setattr(backend, "serve_next", lambda wait: False)
         stalls.after(0.1)
-        with meanwhile(pytest.raises, Exception, update.get, release=group.close):
+        with meanwhile(
+            pytest.raises,
+            Exception,
+            update.get,
+            release=lambda: group.__exit__(None, KeyError(), None),
+        ):
             first, text = stalls.next()
             stalls.after(0)
         monkeypatch.undo()
-        backend._sent.clear()
-    assert "rank 617 of Learner" in first and "in a collective" in first
+    assert first.endswith("Learner.update is on ranks 0-999.") and "rank 617:" in text
     assert text.index("in update\n") < text.index("in next_batch") < text.index("in all_reduce")
 
 
@@ -153,8 +147,8 @@ def test_the_odd_stack_comes_first_even_in_a_tie():
     waits = frame("all_reduce", "torch/distributed/distributed_c10d.py")
     stacks = {0: IDLE, 1: waits, 2: frame("load"), 3: frame("load"), 4: "Its process is dead."}
     assert [each.ranks for each in folding.fold(stacks)] == [[4], [2, 3], [1], [0]]
-    assert folding.name_ranges([4, 0, 1, 2, 7, 8]) == "ranks 0-2, 4, 7-8"
-    assert folding.name_ranges(range(0, 20, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 4 more"
+    assert name_ranges([4, 0, 1, 2, 7, 8]) == "ranks 0-2, 4, 7-8"
+    assert name_ranges(range(0, 20, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 4 more"
 
 
 def test_a_long_stack_loses_the_frames_of_packages_before_the_users():

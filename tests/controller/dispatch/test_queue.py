@@ -261,7 +261,7 @@ def test_a_fallback_runs_on_the_driver_and_may_call_its_group(two):
 
     rescued = two.queued.options(fallback=ask_again).submit(fail_on_five, make(range(8)))
     assert_rows(two.rows.submit(echo, rescued).get(timeout=30), range(8))
-    assert threads == ["dataproto-fallback"]
+    assert threads == ["dataproto-pool"]
 
 
 def test_a_fallback_gets_a_batch_where_the_method_gets_a_future(two):

@@ -5,7 +5,10 @@ import random
 import threading
 from unittest import mock
 
-from controller import Dispatch, register, waiting
+from controller import Dispatch, register
+from controller.call import submit
+from controller.control import waiting
+from controller.control.thread import CONTROL
 from tests.controller.probe import Probe
 
 
@@ -26,7 +29,13 @@ class Held:
 
     def __enter__(self):
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(mock.patch.object(self._backend, "drive"))
+        run_here = submit.run_here
+
+        def unless_held(call):
+            if call.scheduler is not self._scheduler:
+                run_here(call)
+
+        self._patches.enter_context(mock.patch.object(submit, "run_here", unless_held))
         serve = mock.patch.object(self._backend, "serve_next", lambda wait: self.finish())
         self._patches.enter_context(serve)
         waiting.unattended.add(self._backend)
@@ -68,4 +77,4 @@ class Held:
         return self._finish_times.setdefault((rank, envelope.number), long_tailed)
 
     def _settle(self):
-        self._scheduler.ask(lambda: None)
+        CONTROL.ask(lambda: None)

@@ -1,683 +1,650 @@
 """A world for `Schedule` with no thread and no clock, which checks each thing that is done to it.
 
-It keeps books of its own, from what it submits and what it is sent, and the rules of
-docs/queues.md are asserted against those. Only `assert_nothing_is_left` looks inside the schedule.
+It keeps books of its own, from what it submits and what it is sent, and asserts the manual's rules
+against those. Only `assert_nothing_is_left` looks at what the schedule keeps.
 """
 
+import functools
 import math
 import random
 from collections import Counter, defaultdict
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
-from controller import Dispatch, WorkerDiedError
-from controller.call.spec import SessionSpec
+from controller import WorkerDiedError
+from controller.control.graph import Node
+from controller.control.order import just_before
 from controller.dispatch.mode import each_rank
-from controller.scheduling.faults import Fault
-from controller.scheduling.order import just_before, next_order
-from controller.scheduling.outages import outages_of
-from controller.scheduling.records import Replica
-from controller.scheduling.schedule import GroupSpec, Schedule
-from controller.transport.messages import Cause, Failure
-from tests.controller.scheduling.made_up import plan_of, spec_of
-
-RAISED, DIED = Failure(Cause.RAISED, "raised"), Failure(Cause.DIED, "died")
-STALL = 300
+from controller.scheduling.blockers import blockers
+from controller.scheduling.faults import Fault, outage_of
+from controller.scheduling.records import Gate, GroupSpec, Replica, Rules, Tasks
+from controller.scheduling.schedule import Schedule
+from tests.controller.scheduling import made_up
+from tests.controller.scheduling.made_up import RAISED, MadeUpCall, next_place
 
 
-@dataclass(eq=False)
-class Session:
-    spec: SessionSpec
-    opened: int  # in ticks, which count events
-    rank: int
-    is_open: bool = True
-    process: object = None  # that has begun a piece of it
-    has_failed: bool = False
-
-
-class Call:
-    def __init__(self, world, spec, plan, session, is_ready):
-        self.world, self.spec, self.plan, self.session = world, spec, plan, session
-        self.queue, self.order, self.is_ready = spec.queue, spec.order, is_ready
-        self.replicas, self.pieces = plan.split.replicas, plan.split.pieces
-        self.ranks = {rank for replica in self.replicas for rank in replica.ranks}
-        self.made = session.opened if session else world.ticks
-        self.has_ended = self.has_raised = False
-        self.fault, self.acknowledged = None, math.inf
-        self.given = set()  # the pieces, or an ordinary call's ranks
-        self.answered = set()  # the ranks that have run an ordinary call
-        self.accepted, self.alone, self.fell_back = {}, set(), set()
-        self.charges, self.tries = Counter(), Counter()
-        self.failed_on, self.failed_at = defaultdict(set), {}
-
-    def accept(self, task, answer, retries):
-        self.world.accept(self, task, answer, retries)
-
-    def end(self, fault):
-        self.world.end(self, fault)
-
-    @property
-    def is_unsent(self):
-        return not self.has_ended and len(self.given) < (len(self.pieces) or 1)
+class Call(MadeUpCall):
+    def __init__(self, world, rules, tasks, order=None, session=None):
+        super().__init__(rules, tasks, order, session)
+        self.world, self.session, self.is_queue = world, session, rules.slots > 0
+        self.is_void = False
+        self.is_ready = self.had_its_turn = self.has_raised = self.was_cut_short = False
+        self.given, self.accepted, self.fell_back = set(), set(), set()
+        self.failures, self.runs = Counter(), Counter()
 
     @property
     def is_cancelled(self):
-        return bool(self.fault) and isinstance(self.fault.error, CancelledError)
-
-    @property
-    def has_failed(self):
-        return self.has_raised or bool(self.fault and not self.is_cancelled)
+        return self.fault is not None and isinstance(self.fault.error, CancelledError)
 
     @property
     def is_pinned(self):
-        return bool(self.session and self.session.spec.is_stateful)
-
-    @property
-    def retries(self):
-        return 0 if self.is_pinned else self.queue.retries
+        return bool(self.session and self.session.is_stateful)
 
     @property
     def outlives_a_worker(self):
-        queue = self.queue
-        return bool(queue and (queue.retries or queue.fallback or self.session) and not queue.mesh)
+        rules = self.rules
+        return bool((rules.retries or rules.has_fallback or self.session) and not rules.mesh)
+
+    def sets(self, rank):
+        """The parts of a worker's state that it sets."""
+        if (
+            not self.rules.replay
+            or rank >= (self.tasks.world_size or math.inf)
+            or (rank and len(self.tasks.replicas) == 1 and not self.tasks.is_for_all)
+        ):
+            return []
+        return [(self.rules.method, name) for name in self.tasks.tensors or [None]]
+
+    def start_planning(self):
+        self.world.plan(self)
+
+    def was_sent(self):
+        self.world.had_its_turn(self)
+
+    def accept(self, task, answer, retries):
+        self.world.accept(self, task, answer)
+
+    def fall_back(self, piece, message, fault):
+        self.world.fall_back(self, piece, message)
+
+    def end(self, fault):
+        if not self.is_done:
+            super().end(fault)
+            self.world.end(self, fault)
 
 
 @dataclass(eq=False)
 class Message:
     call: Call
     task: int
-    address: tuple
+    number: int
     sent_at: float
-    is_repeat: bool
     has_begun: bool
     hangs: bool = False
-    is_aborted: bool = False
+    is_interrupted: bool = False
+
+    @property
+    def blocks(self):
+        rules = self.call.rules
+        return not (rules.is_async if self.call.is_queue else rules.overlap)
 
 
 @dataclass(eq=False)
 class Process:
-    generation: int = 0
-    inbox: list = field(default_factory=list)  # unanswered
-    seen: list = field(default_factory=list)  # every ordinary call that it was sent
-    to_repeat: list = field(default_factory=list)
-    state: dict = field(default_factory=dict)  # each method's last `replay` call that ended well
+    is_up: bool = False
     is_dead: bool = False
     has_dead_engine: bool = False  # It lives, and fails every piece.
-    failures: int = 0  # of pieces, in a row
+    has_stepped: bool = False
+    has_raised: bool = False
+    inbox: list = field(default_factory=list)  # unanswered
+    last_ordinary: Call | None = None
+    state: dict = field(default_factory=dict)  # the call that has set each part; None if it failed
+    sessions: set = field(default_factory=set)  # the stateful ones that have begun a piece here
 
     @property
-    def begun(self):
-        plain = (n for n, each in enumerate(self.inbox) if not each.call.spec.is_async)
-        return self.inbox[: next(plain, len(self.inbox)) + 1]
-
-    @property
-    def pieces(self):
-        return [each for each in self.inbox if each.call.queue]
-
-    @property
-    def is_new(self):
-        return any(each.is_repeat for each in self.inbox)
-
-    @property
-    def is_setting_state(self):
-        return any(each.call.spec.replay for each in self.inbox)
+    def running(self):
+        """The pieces of a bundle wait for the first."""
+        first = next((each for each in self.inbox if each.blocks), None)
+        return [each for each in self.inbox if each is first or not each.blocks]
 
 
 class World:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.size, self.timeout = rng.choice([1, 2, 3, 4]), rng.choice([None, 50])
+        self.replicas = rng.choice([None, None, None, 1, 2, 3])
+        self.size = rng.choice([1, 2] if self.replicas else [1, 2, 3, 4])
+        self.width, self.timeout = self.size if self.replicas else 1, rng.choice([None, 50])
         self.has_async, self.is_robust = rng.random() < 0.5, rng.random() < 0.7
         self.has_sessions, self.has_priorities = rng.random() < 0.4, rng.random() < 0.3
-        self.in_process_group = rng.random() < 0.05
-        self.trouble = rng.choice([0, 0.03, 0.1, 0.3])
-        self.slowness = rng.choice([0, 0, 0.1])
-        self.schedule = Schedule(GroupSpec("world", self.size, self.timeout, 600, STALL), self)
-        self.processes = [Process() for _ in range(self.size)]
-        self.has_engines = self.size > 1 and self.trouble < 0.1 and rng.random() < 0.3
-        self.processes[0].has_dead_engine = self.has_engines
-        self.calls, self.sessions, self.later, self.seen = [], [], [], Counter()
-        self.ranks_of, self.tries = {}, {}  # of each attempt: its ranks, and those yet to answer
-        self.failing = {}  # the ranks still in each attempt that has failed on another, by number
-        self.failed = set()  # the numbers of attempts that have failed
-        self.wants_replacement, self.losses, self.ticks = False, Counter(), 0
-        self.is_expiring = self.may_break = False
-        self.death = None  # the message whose loss is being reported
-        spec = spec_of("__init__", next_order(), replay=True, role=None)
-        self.submit(spec, plan_of(spec, each_rank(self.size)), None, True)
-        while not self.calls[0].has_ended:
-            for rank in range(self.size):
-                self.answer(rank, self.processes[rank].inbox[0], None)
+        self.in_process_group = rng.random() < (0.5 if self.replicas else 0.05)
+        self.trouble, self.slowness = rng.choice([0, 0.03, 0.1, 0.3]), rng.choice([0, 0, 0.1])
+        self.is_careless = rng.random() < 0.1  # Some state is undeclared, or cannot be repeated.
+        group = GroupSpec("world", self.size, self.replicas, self.timeout, 600)
+        self.schedule = Schedule(group._replace(takes_bundles=not self.has_async), self)
+        self.world_size = self.size * (self.replicas or 1)
+        self.processes, self.calls, self.sessions, self.gates = {}, [], [], []
+        self.later, self.seen, self.changes = [], Counter(), {}
+        self.is_closed = self.has_trouble = self.is_restarting = False
+        self.tries = defaultdict(set)  # the ranks that have yet to answer, by attempt
+        trouble, self.trouble = self.trouble, 0
+        self.restart()
+        while self.step():
+            pass
+        self.trouble = trouble
+        if len(self.processes) > self.width and trouble < 0.1 and rng.random() < 0.3:
+            self.processes[0].has_dead_engine = True
 
-    # What happens
+    # What the driver does
 
     def run(self):
         rng = self.random
-        for _ in range(rng.randint(5, 70)):
+        for _ in range(rng.randint(5, 120)):
             draw = rng.random()
-            if draw < 0.25:
+            if draw < 0.2:
                 self.submit_any()
-            elif draw < 0.28:
+            elif draw < 0.22 and self.calls:
                 self.cancel(rng.choice(self.calls), running=rng.random() < 0.5)
-            elif draw < 0.282:
-                self.report(self.schedule.stop, "is closed")
-            elif draw < 0.282 + self.trouble / 4:
-                rng.choice(self.processes).is_dead = True
-            elif draw > 0.95:
-                self.raise_to_someone(rng.choice(self.calls))
-            elif draw > 0.88 and self.has_sessions:
-                self.open_session() if draw > 0.9 else self.close_a_session()
+            elif draw < 0.22 + self.trouble / 6 and self.processes:
+                rng.choice(list(self.processes.values())).is_dead = True
+            elif 0.5 < draw < 0.502 and not self.is_closed:
+                self.close()
+            elif 0.6 < draw < (0.8 if self.schedule.is_halted else 0.605) and not self.is_closed:
+                self.restart()
+            elif 0.8 < draw < 0.83 and self.replicas:
+                self.resize()
+            elif draw > 0.92 and self.has_sessions:
+                self.hold() if draw > 0.95 else self.release()
             else:
                 self.step()
-        for _ in range(5000):
-            if not (self.step() or self.close_a_session()):
+        for _ in range(10_000):
+            if not (self.step() or self.release()):
                 break
-        assert all(call.has_ended for call in self.calls), "a call never ended"
-        self.assert_every_rank_or_none()
+        assert all(call.is_done for call in self.calls), "a call never ended"
+        assert not self.changes, f"{self.changes} never ended"
         self.assert_nothing_is_left()
+
+    def submit_any(self):
+        rng, size = self.random, self.world_size
+        is_async = self.has_async and rng.random() < 0.6
+        how = {"is_async": is_async, "priority": rng.choice([0, 0, 1]) * self.has_priorities}
+        name, session = f"{rng.choice('ab')}{is_async:d}", None
+        has_mesh = (
+            not self.replicas and size % 2 == 0 and rng.random() < (0.4, 0.05)[self.is_robust]
+        )
+        pairs = [Replica((rank, rank + 1), rank + 1) for rank in range(0, size, 2)]
+        if rng.random() < 0.6:
+            rules = Rules(
+                f"queue {name}",
+                slots=rng.choice([1, 2, 3]) if is_async else 1,
+                retries=rng.randint(self.is_robust, 2),
+                timeout=rng.choice([None, 20, 20]),
+                has_fallback=rng.random() < 0.5,
+                mesh="pairs" if has_mesh else None,
+                **how,
+            )
+            count = rng.randint(1, rng.choice([6, 6, 30]))
+            tasks = made_up.pieces(rng.sample(range(count), count), is_small=True)
+            tasks = tasks._replace(replicas=pairs if has_mesh else ())
+            session = (
+                None if has_mesh else rng.choice([None, *(s for s in self.sessions if s.is_open)])
+            )
+        elif rng.random() < (0.7 if self.is_robust else 0.3):
+            tasks, kind = (
+                made_up.for_all(size),
+                rng.choice(["load"] * 3 + ["buckets"] * 2 + ["zero"]),
+            )
+            if kind == "buckets":
+                tasks = tasks._replace(tensors=frozenset(rng.sample("xyz", rng.randint(1, 3))))
+            elif kind == "zero":
+                tasks = Tasks([0], each_rank(1))
+            if self.is_careless and kind == "load" and rng.random() < 0.3:
+                rules, tasks = (
+                    Rules("never", replay="never", **how),
+                    tasks._replace(world_size=size),
+                )
+            else:
+                rules = Rules(f"{kind} {name}", replay=True, **how)
+        else:
+            replay = None if self.is_careless else False
+            rules = Rules(
+                f"other {name}", replay=replay, overlap=is_async and rng.random() < 0.3, **how
+            )
+            tasks = made_up.for_all(size)
+            if rng.random() < 0.5:
+                replicas = pairs if has_mesh else each_rank(size, self.width)
+                tasks = Tasks(range(len(replicas)), replicas, has_batch=True)
+        order = just_before(session.order) if session else next_place()
+        self.calls.append(call := Call(self, rules, tasks, order, session))
+        self.calls.sort(key=lambda each: each.order)
+        call.is_ready = rng.random() < 0.7
+        if not call.is_ready:
+            self.later.append((self.schedule.inputs_ready, call.state))
+        self.report(self.schedule.submit, call.state, tasks if call.is_ready else None)
+
+    def cancel(self, call, running):
+        had_begun = not call.is_queue and bool(call.given)
+        is_unsent = not (call.had_its_turn or call.is_done)
+        was_cancelled = self.report(self.schedule.cancel, call.state, running)
+        assert was_cancelled or not is_unsent
+        assert call.is_cancelled or not was_cancelled
+        assert not (was_cancelled and had_begun and not self.has_trouble), "a rank has had it"
+        self.seen["cancel"] += was_cancelled
+
+    def hold(self):
+        if self.random.random() < 0.2:
+            self.gates.append(gate := Gate(order := next_place(), Node(order), holds_all=False))
+            self.report(self.schedule.add_gate, gate)
+        else:
+            self.sessions.append(
+                session := made_up.session_at(next_place(), self.random.random() < 0.6)
+            )
+            self.report(self.schedule.open_session, session)
+            self.seen["session"] += 1
+
+    def release(self):
+        if self.gates:
+            self.report(self.schedule.remove_gate, self.gates.pop().node)
+        elif still_open := [each for each in self.sessions if each.is_open]:
+            session = self.random.choice(still_open)
+            unfinished = [
+                call for call in self.calls if call.session is session and not call.is_done
+            ]
+            self.report(self.schedule.close_session, session)
+            assert not any(call.is_cancelled for call in unfinished), "closing cancels nothing"
+        else:
+            return False
+        return True
+
+    def restart(self):
+        constructor = made_up.constructor(self.world_size, functools.partial(Call, self))
+        self.seen["restart"] += bool(self.processes)
+        self.is_restarting, self.has_trouble = True, bool(self.processes)  # It cuts calls short.
+        self.report(self.schedule.restart, constructor.state, self.change("restart"))
+        self.is_restarting = False
+
+    def resize(self):
+        if "resize" in self.changes.values() or self.is_closed:
+            return
+        before, size = self.world_size, self.random.randint(1, 4) * self.size
+        self.world_size, ended = min(before, size), self.change("resize")
+
+        def done(fault):
+            ended(fault)
+            if fault is None and not self.is_closed:
+                self.world_size = size
+                assert sorted(self.processes) == list(range(size))
+                assert all(self.processes[rank].state for rank in range(before, size))
+                self.seen["grown" if size > before else "shrunk"] += size != before
+            self.seen["could not grow"] += fault is not None and size > before
+
+        self.report(self.schedule.resize, size // self.size, done)
+
+    def close(self):
+        self.is_closed, ended, is_abrupt = True, self.change("close"), self.random.random() < 0.3
+        is_abrupt |= self.schedule.is_halted
+        unfinished = [call for call in self.calls if not call.is_done]
+        awaited = [c for c in unfinished if c.is_pinned or not (c.is_queue or c.rules.overlap)]
+
+        def done(fault):
+            ended(fault)
+            assert not self.processes
+            if not (fault or is_abrupt):
+                assert not any(
+                    c.fault and "is closed" in str(c.fault.error)
+                    for c in awaited
+                    if not self.has_trouble
+                )
+                self.seen["work finished by close"] += bool(awaited)
+
+        self.report(self.schedule.close, 600, is_abrupt, done)
+        assert all(call.is_done for call in unfinished if call.is_queue and not call.is_pinned)
+
+    def change(self, kind):
+        self.changes[key := object()] = kind
+        return lambda fault: self.changes.pop(key)
+
+    # What happens by itself
 
     def step(self):
         """Let one thing happen that is due. If nothing is, time passes until a deadline."""
         rng, choices = self.random, [(self.happen, each) for each in self.later]
-        for rank, process in enumerate(self.processes):
+        for rank, process in self.processes.items():
             if process.is_dead:
                 choices += [(self.notice_death, rank)] * bool(process.inbox)
             elif not any(each.hangs for each in process.inbox):
-                choices += [(self.finish, rank, each) for each in process.begun]
+                choices += [(self.finish, rank, each) for each in process.running]
+            if (
+                len(process.running) < len(process.inbox)
+                and not process.is_dead
+                and rng.random() < 0.3
+            ):
+                choices.append((self.hand_back, rank))
         deadline = self.schedule.next_deadline()
+        hung = [each for p in self.processes.values() for each in p.inbox if each.hangs]
         if choices:
-            choices += [(self.expire,)] * (deadline <= self.schedule.now)
+            choices += [(self.report, self.schedule.expire)] * (deadline <= self.schedule.now)
             action, *args = rng.choice(choices)
             self.schedule.now += 15 if rng.random() < self.slowness else rng.choice([0, 0.001, 0.3])
+            self.has_trouble |= self.slowness > 0
             action(*args)
-        elif deadline < math.inf and not self.may_hang_for_ever():
+        elif deadline < math.inf and not (hung and rng.random() < 0.05):
             self.schedule.now = max(self.schedule.now, deadline)
-            self.expire()
-        elif hung := [each for p in self.processes for each in p.inbox if each.hangs]:
-            assert self.is_over or self.may_hang_for_ever() or self.failing or self.is_untimed()
+            self.report(self.schedule.expire)
+        elif hung:
             hung[0].hangs = False
         else:
             return False
         return True
 
-    def expire(self):
-        self.is_expiring = True
-        is_overdue = any(self.is_overdue(p) for p in self.processes)
-        self.may_break = is_overdue or bool(self.failing and self.timeout)
-        self.report(self.schedule.expire)
-        self.is_expiring = False
-
-    def is_overdue(self, process):
-        for message in process.inbox:
-            queue = message.call.queue
-            own = 600 if message.is_repeat else queue and queue.timeout
-            if self.schedule.now - message.sent_at > (own or self.timeout or math.inf) - 1e-6:
-                return True
-        return False
-
-    def may_hang_for_ever(self):
-        """With no timeout of the group's, a call that blocks the loop may take any time."""
-        return self.timeout is None and any(
-            process.is_setting_state or not all(each.call.spec.is_async for each in process.inbox)
-            for process in self.processes
-            if len(process.begun) > 1 and not self.is_replaceable(process)
-        )
-
-    def is_untimed(self):
-        """Whether no worker that hangs has a piece with a timeout."""
-        stuck = [p for p in self.processes if any(each.hangs for each in p.inbox)]
-        timed = [each for p in stuck for each in p.pieces if each.call.queue.timeout]
-        return self.timeout is None and not timed
-
-    def submit_any(self):
-        rng = self.random
-        is_async = self.has_async and rng.random() < 0.6
-        name, replicas = f"{rng.choice('ab')}{is_async:d}", each_rank(self.size)
-        priority = rng.choice([0, 0, 1]) * self.has_priorities
-        has_mesh = self.size % 2 == 0 and rng.random() < (0.05 if self.is_robust else 0.4)
-        if has_mesh:
-            replicas = [Replica((rank, rank + 1), rank + 1) for rank in range(0, self.size, 2)]
-        session, pieces = None, ()
-        if rng.random() < 0.6:
-            queue = Dispatch.queue(
-                slots=rng.choice([1, 2, 3]) if is_async else 1,
-                retries=rng.randint(self.is_robust, 2),
-                timeout=rng.choice([None, 20, 20]),
-                fallback=rng.choice([None, lambda piece, error: piece]),
-                mesh="pairs" if has_mesh else None,
-            )
-            count = rng.randint(1, 20 if self.has_engines else 6)
-            pieces, order = rng.sample(range(count), count), next_order()
-            if session := rng.choice([None, *(each for each in self.sessions if each.is_open)]):
-                order = just_before(session.spec.order)
-            more = {"is_async": is_async, "session": session and session.spec}
-            spec = spec_of(f"queue {name}", order, queue, priority=priority, **more)
-        else:
-            replay = rng.random() < (0.8 if self.is_robust else 0.3)
-            if rng.random() < 0.15:
-                name, replicas = f"zero {name}", [Replica((0,), 0)]
-            spec = spec_of(
-                f"{replay} {name}", next_order(), None, replay, priority, is_async=is_async
-            )
-        plan = plan_of(spec, replicas, pieces, has_batch=rng.random() < 0.5)
-        self.submit(spec, plan, session, rng.random() < 0.7)
-
-    def submit(self, spec, plan, session, is_ready):
-        self.ticks += 1
-        self.calls.append(call := Call(self, spec, plan, session, is_ready))
-        self.calls.sort(key=lambda each: each.order)
-        if not is_ready:
-            self.later.append((self.schedule.inputs_ready, call))
-        wanted_before = self.wants_replacement
-        self.wants_replacement |= call.outlives_a_worker
-        self.report(self.schedule.submit, call, spec, plan if is_ready else None)
-        if call.has_ended and not call.given:  # It was refused.
-            self.wants_replacement = wanted_before
-
-    def open_session(self):
-        spec = SessionSpec(next_order(), self.random.random() < 0.6, each_rank(self.size), "here")
-        self.wants_replacement = True
-        others = Counter(self.schedule.rank_of(s.spec) for s in self.sessions if self.counts(s))
-        self.report(self.schedule.open_session, spec)
-        self.sessions.append(Session(spec, self.ticks, rank := self.schedule.rank_of(spec)))
-        if not (self.is_over or any(p.failures >= 3 or p.generation for p in self.processes)):
-            assert others[rank] == min(others[each] for each in range(self.size))
-        self.seen["session"] += 1
-
-    def counts(self, session):
-        return session.is_open and session.process in (None, *self.processes)
-
-    def close_a_session(self):
-        if not (still_open := [each for each in self.sessions if each.is_open]):
-            return False
-        session = self.random.choice(still_open)
-        session.is_open = False
-        if session.process and not session.has_failed:  # A stateful session is one try.
-            session.process.failures = 0
-        self.report(self.schedule.close_session, session.spec)
-        assert all(call.has_ended for call in self.calls if call.session is session)
-        return True
-
     def happen(self, event):
         self.later.remove(event)
         if event[0] == self.schedule.planned:
-            event[1].is_ready = True
+            event[1].recipient.is_ready = True
         self.report(*event)
 
-    def cancel(self, call, running):
-        is_sure = not self.failing  # A piece that failed on one rank may be waiting for a retry.
-        expected = call.is_unsent or bool(self.to_retry(call))
-        expected |= bool(running and call.queue and not call.has_ended)
-        if not call.queue and call.is_unsent and call.is_ready:
-            expected = self.schedule.running_ranks(call) == []  # Every rank may be holding it.
-        was_cancelled = self.report(self.schedule.cancel, call, running)
-        assert was_cancelled == expected or (was_cancelled and not is_sure)
-        assert call.is_cancelled or not was_cancelled
-        if was_cancelled and running and call.queue and call.spec.is_async:
-            assert all(m.is_aborted for p in self.processes for m in p.inbox if m.call is call)
-        self.seen["cancel"] += was_cancelled
-
-    def raise_to_someone(self, call):
-        for outage in outages_of(call.fault.error) if call.fault and not self.is_over else ():
-            self.ticks += 1
-            failed = [each for each in self.calls if each.spec.replay and each.has_failed]
-            for each in failed:
-                if each.fault and outage in outages_of(each.fault.error):
-                    each.acknowledged = min(each.acknowledged, self.ticks)
-                    self.report(self.schedule.acknowledge, outage)
-
     def finish(self, rank, message):
-        draw, is_timed = self.random.random(), message.call.queue or self.timeout
-        if message.is_aborted or (message.call.queue and self.processes[rank].has_dead_engine):
-            self.answer(rank, message, RAISED)
-        elif draw < self.trouble / 5 and is_timed:
-            message.hangs = True
-        elif draw < self.trouble * (0.22 if message.is_repeat else 1):
-            self.answer(rank, message, RAISED)
-        else:
-            self.answer(rank, message, None)
-
-    def answer(self, rank, message, failure):
-        call, number, process = message.call, message.address.number, self.processes[rank]
+        draw, call, process = self.random.random(), message.call, self.processes[rank]
+        if draw < self.trouble / 5 and (call.rules.timeout or self.timeout):
+            message.hangs = self.has_trouble = True
+            return
+        fails = draw < self.trouble * (1 if call.is_queue else 0.5)
+        fails |= message.is_interrupted or (call.is_queue and process.has_dead_engine)
         process.inbox.remove(message)
-        if call.spec.replay:
-            process.state[call.spec.method] = None if failure else call
-        if message.is_repeat:
-            self.may_break = failure is not None
-        elif not call.queue:
-            call.answered.add(rank)
-            call.has_raised |= failure is not None
-        if failure and number not in self.failed and not message.is_repeat:
-            self.failed.add(number)
-            self.failing[number] = set(self.tries[number])
-            if call.queue:
-                call.charges[message.task] += 1
-                call.alone.discard(message.task)
-        if not message.is_repeat:
-            self.tries[number].discard(rank)
-            self.failing.get(number, set()).discard(rank)
-            self.failing = {n: ranks for n, ranks in self.failing.items() if ranks}
-            for each in self.ranks_of[number] if not self.tries[number] else ():
-                self.losses[each] = 0
-        if call.queue and failure and not message.is_aborted:
-            process.failures += not (call.is_pinned and call.session.has_failed)
-            if call.is_pinned:
-                call.session.has_failed = True
-            call.failed_on[message.task].add(process)
-            call.failed_at[message.task] = self.schedule.now
-        elif call.queue and not (call.is_pinned or self.tries[number] or number in self.failed):
-            for each in self.ranks_of[number]:
-                self.processes[each].failures = 0
-        answer = None if failure else (call, message.task, message.address)
+        for each in process.running:
+            each.has_begun = True
+        process.state |= dict.fromkeys(call.sets(rank), None if fails else call)
+        process.has_stepped |= self.is_careless and call.tasks.has_batch and draw > 0.7
+        process.has_raised |= fails
+        call.has_raised |= fails
+        self.has_trouble |= fails
+        self.tries[message.number].discard(rank)
+        if fails and not message.is_interrupted:
+            call.failures[message.task] += 1
+        answer = made_up.answer(
+            (call, message.task, rank),
+            RAISED if fails else None,
+            is_none=call.rules.method.startswith("other a"),
+            in_process_group=self.in_process_group,
+            has_stepped=process.has_stepped,
+            seconds=0.001,
+        )
         for _ in range(self.random.choice([1, 1, 1, 2])):  # An interrupt can repeat an answer.
-            self.report(
-                self.schedule.answered, message.address, answer, failure, self.in_process_group
-            )
+            if self.processes.get(rank) is process:
+                self.report(self.schedule.answered, rank, message.number, answer)
+
+    def hand_back(self, rank):
+        process = self.processes[rank]
+        waiting, process.inbox = (
+            [m for m in process.inbox if m not in process.running],
+            process.running,
+        )
+        for message in waiting:
+            message.call.runs[message.task] -= 1
+        self.seen["handed back"] += 1
+        self.report(self.schedule.handed_back, rank, [each.number for each in waiting])
 
     def notice_death(self, rank):
-        process = self.processes[rank]
-        is_replaced = self.is_replaceable(process)
-        self.may_break = not is_replaced or self.losses[rank] >= 3
-        for message in self.random.sample(process.inbox, len(process.inbox)):
-            self.death, death = message, DIED._replace(had_begun=message.has_begun)
-            self.report(self.schedule.answered, message.address, None, death, False)
-        process.inbox, self.death = [], None
-        assert self.is_over or (is_replaced and self.processes[rank] is not process)
+        process, self.has_trouble = self.processes[rank], True
+        begun, process.inbox = (
+            [each.number for each in process.inbox if each.has_begun],
+            process.inbox,
+        )
+        self.report(self.schedule.died, [rank], begun, "died")
+        assert (
+            self.schedule.is_halted
+            or self.processes.get(rank) is not process
+            or self.is_leaving(rank)
+        )
+        process.inbox = []
 
     def report(self, event, *args):
-        was_over = self.is_over
+        was_halted = self.schedule.is_halted
         result = event(*args)
-        self.schedule.advance()
-        if self.schedule.broken_by and not was_over:
-            assert self.may_break, "it broke for no reason"
-            self.seen["broken"] += 1
-        self.may_break = False
-        if self.is_over:
-            assert all(call.has_ended for call in self.calls)
-        else:
-            self.assert_no_failed_replay_is_passed_over()
+        if self.random.random() < 0.9 or not self.later:  # Several events may come before it.
+            self.schedule.advance()
             self.assert_nothing_idles()
+        else:
+            self.later.append((lambda: None,))
+        if self.schedule.is_halted:
+            assert all(call.is_done for call in self.calls)
+            assert was_halted or self.is_closed or self.has_trouble, "it broke for no reason"
+            self.seen["broken"] += not (was_halted or self.is_closed)
+        if self.calls and not (call := self.random.choice(self.calls)).is_done:
+            assert blockers(self.schedule, call.state).state != "has ended"
         return result
 
     # What the schedule does
 
     def plan(self, call):
-        failure = (self.schedule.fail, call, Fault(ValueError("bad input")))
-        is_bad = self.random.random() < self.trouble
-        self.later.append(failure if is_bad else (self.schedule.planned, call, call.plan))
-
-    def send(self, call, task, address, envelope):
-        assert not self.is_over and call.is_ready
-        process = self.processes[address.rank]
-        assert address.generation == process.generation
-        is_repeat = not call.queue and address.rank in call.answered
-        if call.queue or call.spec.replay or call.plan.has_batch:
-            assert not process.is_setting_state, "a replay call has not ended there"
-        if call.queue:
-            self.check_piece(call, task, address, process)
+        if self.random.random() < self.trouble / 2:
+            self.has_trouble = True
+            call.is_void = bool(call.tasks.tensors)  # Nobody can tell which bucket it was.
+            self.later.append((self.schedule.fail, call.state, Fault(ValueError("bad input"))))
         else:
-            self.check_ordinary(call, task, address, process, is_repeat)
-        collectors = [replica.collector for replica in call.replicas]
-        assert envelope.is_collected == (address.rank in collectors and not is_repeat)
-        now, has_begun = self.schedule.now, not process.is_dead
-        process.inbox.append(Message(call, task, address, now, is_repeat, has_begun))
+            self.later.append((self.schedule.planned, call.state, call.tasks))
 
-    def check_piece(self, call, task, address, process):
-        assert not call.has_ended and task not in call.accepted and task not in call.fell_back
-        assert not process.to_repeat and self.has_room(process, call, task)
-        is_first_try = not call.tries[task] or address.number == call.tries.get("first")
-        if address.number not in self.tries:
-            replica = next(each for each in call.replicas if address.rank in each.ranks)
-            self.ranks_of[address.number] = set(replica.ranks)
-            self.tries[address.number] = set(replica.ranks)
-            assert call.charges[task] <= call.retries
-            self.check_choice(call, task, replica)
-            call.tries[task] += 1
-            self.seen["retry"] += not is_first_try
-            if is_first_try:
-                assert task == call.pieces[len(call.given)]
-                call.given.add(task)
-                call.tries["first"] = address.number
-        if call.is_pinned and address.rank == call.session.rank:
-            assert call.session.process in (None, process), "its state is gone"
-            call.session.process = call.session.process or (None if process.is_dead else process)
-        if is_first_try:
-            self.check_state(call, address.rank, process)
+    def had_its_turn(self, call):
+        call.had_its_turn = True
+        assert call.is_queue or not any(self.ahead_of(call)), "it overtakes"
+        self.seen["overtaking"] += any(
+            self.is_unsent(e) for e in self.calls if e.order < call.order
+        )
 
-    def check_choice(self, call, task, chosen):
+    def send(self, rank, envelope, task, rules):
+        process = self.processes[rank]
+        attempt = self.schedule.attempts[envelope.number]
+        call = attempt.state.recipient
+        assert process.is_up and not self.schedule.is_halted
+        assert rules.is_internal or ("__init__", None) in process.state, "it is not built"
+        blocking = [each for each in process.inbox if each.blocks]
+        if call.is_queue:
+            assert all(each.call is call and not self.has_async for each in blocking)
+            self.check_piece(call, task, rank, envelope.number)
+            self.seen["bundled"] += bool(blocking)
+        else:
+            assert not blocking, "an ordinary call ends before any later one starts"
+            self.check_ordinary(call, rank, process)
+        has_begun = not (process.is_dead or blocking)
+        process.inbox.append(Message(call, task, envelope.number, self.schedule.now, has_begun))
+        self.tries[envelope.number].add(rank)
+
+    def check_piece(self, call, task, rank, number):
+        process = self.processes[rank]
+        assert not call.is_done and task not in call.accepted | call.fell_back
+        if call.rules.is_async:
+            assert (
+                sum(m.call.rules.method == call.rules.method for m in process.inbox)
+                < call.rules.slots
+            )
+        if not self.tries[number]:
+            call.runs[task] += 1
+            self.seen["retry"] += call.runs[task] > 1
         if call.is_pinned:
-            assert call.session.rank in chosen.ranks
-        elif call.failed_on[task] and not self.failing and not call.queue.mesh:
-            is_early = self.schedule.now < call.failed_at[task] + STALL
-            if is_early and (likely := self.likely_to_do(call, task, call.replicas)):
-                assert chosen in likely, "a retry did not go elsewhere"
-        elif not (call.session or call.failed_on[task]):
-            load = lambda replica: len(self.processes[replica.ranks[0]].inbox)  # noqa: E731
-            healthy = [each for each in self.free(call, task) if self.is_healthy(each)]
-            assert all(load(chosen) <= load(each) for each in healthy), "another has less to do"
+            holders = [each for each in self.processes.values() if call.session in each.sessions]
+            assert process in holders or len(holders) < self.width, "its state is elsewhere"
+            process.sessions |= set() if process.is_dead else {call.session}
+        self.check_state(call, rank, is_first_try=task not in call.given or not self.has_trouble)
+        call.given.add(task)
 
-    def check_state(self, call, rank, process):
-        """The piece sees the state that its place in the order gives it."""
-        ordinary = [each for each in self.calls if not each.queue and rank in each.ranks]
-        earlier = [each for each in ordinary if each.order < call.order]
-        later = [each for each in ordinary[len(earlier) :] if rank in each.given]
-        least = min(call.spec.priority, 0) if call.session else call.spec.priority
-        assert all(each.spec.priority > least for each in later), "it sees a later call"
-        for each in earlier:
-            if each.given or not each.has_ended:
-                assert each in process.seen or (process.generation and rank in each.answered)
-        last = {e.spec.method: e for e in earlier + later if e.spec.replay and not e.is_cancelled}
-        for method, expected in last.items():
-            assert expected.has_failed or process.state[method] is expected
-            self.seen["piece after an async replay"] += expected.spec.is_async
+    def check_ordinary(self, call, rank, process):
+        assert call.is_ready or call.rules.is_internal
+        if not call.rules.is_internal:
+            assert process.last_ordinary is None or process.last_ordinary.order < call.order
+            process.last_ordinary = call
+        if call.rules.replay:
+            earlier = [m.call for m in process.inbox if m.call.is_queue]
+            assert all(each.rules.priority < call.rules.priority for each in earlier), (
+                "mixed weights"
+            )
+            self.seen["repeat"] += call.is_done
+        elif call.tasks.has_batch or not self.has_trouble:
+            self.check_state(call, rank, is_first_try=True)
+        call.given.add(rank)
 
-    def check_ordinary(self, call, task, address, process, is_repeat):
-        assert address.rank in call.replicas[task].ranks
-        assert not process.is_new, "a repeat is still under way"
-        assert not process.seen or process.seen[-1].order < call.order
-        process.seen.append(call)
-        if is_repeat:
-            assert call is process.to_repeat.pop(0)
-            self.seen["repeat"] += 1
+    def check_state(self, call, rank, is_first_try):
+        """It sees the state that its place in the order gives it."""
+        least = min(call.rules.priority, 0) if call.session else call.rules.priority
+        expected, later = {}, defaultdict(list)
+        for each in self.calls:
+            for part in () if each.is_cancelled or each.is_void else each.sets(rank):
+                if each.order < call.order:
+                    expected[part] = each
+                elif not is_first_try or (call.is_queue and each.rules.priority > least):
+                    later[part].append(each)
+        for part, load in expected.items():
+            found = self.processes[rank].state.get(part)
+            if part[0] == "never" and not call.is_queue and not call.tasks.has_batch:
+                continue  # After a restart, this may be the call that prepares for it.
+            assert found is load or found in later[part], f"it lacks the state of {part}"
+            if found is load and load.fault and not load.was_cut_short and not later[part]:
+                assert not is_first_try, "a failed load was passed over"
+            self.seen["piece after an async load"] += load.rules.is_async
+
+    def interrupt(self, rank, number):
+        for message in self.processes[rank].inbox:
+            if message.number == number:
+                assert message.call.rules.is_async and message.call.is_cancelled
+                assert len(self.tries[number]) == 1
+                message.is_interrupted = True
+                self.seen["interrupt"] += 1
+
+    def examine(self, ranks, then):
+        self.later.append((then, ""))
+
+    def start(self, ranks, seconds, then):
+        old = [self.processes[rank] for rank in ranks if rank in self.processes]
+        if old and not self.is_restarting:
+            self.check_replacement(ranks, old)
+        new = {rank: Process() for rank in ranks}
+        self.processes |= new
+        fails = self.random.random() < self.trouble / 4
+
+        def started():
+            self.has_trouble |= fails
+            for process in new.values():
+                process.is_up = not fails
+            then(WorkerDiedError("It did not start.") if fails else None)
+
+        self.later.append((started,))
+
+    def check_replacement(self, ranks, old):
+        assert len(ranks) == self.width and self.has_trouble
+        assert not any(each.has_stepped for each in old), "an optimizer's state is lost"
+        assert not any(part[0] == "never" and call for p in old for part, call in p.state.items())
+        inbox = [message for process in old for message in process.inbox]
+        if not self.replicas:
+            assert not (self.in_process_group and old[0].state)
+            assert all(m.call.outlives_a_worker or m.call.rules.replay is True for m in inbox)
+        is_late = any(self.schedule.now - message.sent_at > 19 for message in inbox)
+        is_down = any(each.is_dead or not each.is_up for each in old)
+        assert is_down or is_late or any(each.has_raised for each in old), "it was sound"
+        kind = "death" if is_down else "hang" if is_late else "replaced after errors"
+        self.seen[kind] += 1
+        self.seen["death during a start"] += is_down and not all(each.state for each in old)
+
+    def stop(self, ranks, seconds, kills_busy, then):
+        old = [self.processes.pop(rank) for rank in ranks]
+        if not (self.is_closed or self.is_restarting):
+            work = [m.call for process in old for m in process.inbox if not process.is_dead]
+            assert all(each.rules.replay or each.rules.overlap for each in work), "it was busy"
+        self.later.append((then, []))
+
+    def accept(self, call, task, answer):
+        if call.is_done:  # It is being made after a restart.
             return
-        assert all(call.order < each.order for each in process.to_repeat)
-        if not call.given:
-            assert not call.has_ended
-            assert not any(self.ahead_of(call))
-            self.ranks_of[address.number], self.tries[address.number] = call.ranks, set(call.ranks)
-            self.seen["overtaking"] += any(e.is_unsent for e in self.calls if e.order < call.order)
-        call.given.add(address.rank)
+        made_for, its_task, rank = answer.body
+        assert task not in call.accepted and made_for is call and its_task == task
+        assert rank is None or rank in [
+            each.collector for each in call.tasks.replicas or each_rank(99, self.width)
+        ]
+        call.accepted.add(task)
 
-    def abort(self, address):
-        [message] = [m for m in self.processes[address.rank].inbox if m.address == address]
-        assert message.call.queue and message.call.spec.is_async and message.call.is_cancelled
-        message.is_aborted = True
-        self.seen["abort"] += 1
-
-    def accept(self, call, task, answer, retries):
-        assert not call.has_ended and task not in call.accepted and answer[:2] == (call, task)
-        if answer[2] is not None:
-            number, rank, generation = answer[2]
-            assert generation == self.processes[rank].generation or call.queue
-            assert rank in [replica.collector for replica in call.replicas]
-            assert not call.queue or not (self.tries[number] or number in self.failed)
-        assert call.charges[task] - 1 <= retries < max(call.tries[task], 1)
-        call.accepted[task] = answer
-
-    def fall_back(self, call, piece, message, fault):
-        task = fault.piece
-        assert not call.has_ended and call.queue.fallback and task not in call.fell_back
-        assert call.charges[task] == call.retries + 1 and message == task
+    def fall_back(self, call, piece, task):
+        assert not call.is_done and call.rules.has_fallback and task not in call.fell_back
+        assert call.runs[task] > (0 if call.is_pinned else call.rules.retries), "it had tries left"
         call.fell_back.add(task)
-        self.later.append((self.schedule.fell_back, piece, (call, task, None)))
+        self.later.append((self.schedule.fell_back, piece, made_up.answer((call, task, None))))
         self.seen["fallback"] += 1
 
     def end(self, call, fault):
-        assert not call.has_ended
-        call.has_ended, call.fault = True, fault
         if fault is None:
-            assert sorted(call.accepted) == list(range(len(call.pieces or call.replicas)))
-            assert not call.has_raised and (call.queue or call.answered == call.ranks)
+            if call.is_queue:
+                assert call.accepted == set(call.tasks.pieces)
+            elif not (call.rules.replay or call.rules.overlap):
+                assert len(call.accepted) == len(call.tasks.replicas) and not call.has_raised
+            elif call.rules.replay:
+                assert call.accepted or self.replicas
+                self.seen["load without a newcomer"] += len(call.accepted) < len(
+                    call.tasks.replicas
+                )
+                self.seen["load that succeeded on a successor"] += call.has_raised and bool(
+                    self.replicas
+                )
             self.seen["success"] += 1
-        elif self.is_over or call.is_cancelled or isinstance(fault.error, ValueError):
-            pass
+        elif self.schedule.is_halted:
+            call.was_cut_short = True
         elif fault.piece is not None:
-            assert not call.queue.fallback and call.charges[fault.piece] == call.retries + 1
-        elif call.queue and outages_of(fault.error):
-            earlier = [each for each in self.calls if each.spec.replay and each.order < call.order]
-            # One whose input has failed, or that stragglers held up, ends just after this call.
-            failed = [each for each in earlier if each.has_failed or not each.given]
-            assert any(
-                each.acknowledged > call.made for each in failed or earlier * self.is_expiring
+            assert not call.rules.has_fallback
+            assert call.runs[fault.piece] > (0 if call.is_pinned else call.rules.retries)
+        elif not call.is_cancelled:
+            restarted = self.seen["restart"] and any(c.rules.replay for c in self.calls)
+            assert (
+                self.has_trouble
+                or self.is_careless
+                or self.is_closed
+                or restarted
+                or call.is_pinned
             )
-            self.seen["taken down by a replay"] += 1
-        elif call.is_pinned and isinstance(fault.error, WorkerDiedError):
-            self.seen["session lost"] += 1
-        else:
-            assert call.has_raised or (self.is_expiring and self.failing)
-
-    def replace(self, rank):
-        old = self.processes[rank]
-        assert self.is_replaceable(old)
-        if self.death:
-            assert old.is_dead
-            kind = "death"
-        elif self.is_expiring:
-            assert self.is_overdue(old)
-            kind = "hang"
-        else:
-            assert old.has_dead_engine, "a sound worker was replaced"
-            kind = "dead engine"
-        suspects = old.pieces if kind != "dead engine" else []
-        if self.death and not self.death.has_begun:  # Nor has any that was sent after it.
-            suspects = [m for m in suspects if old.inbox.index(m) < old.inbox.index(self.death)]
-        for message in suspects:
-            is_sure = not self.death or (
-                self.death.has_begun and old.inbox.index(message) <= old.inbox.index(self.death)
+            self.seen["undeclared"] += "probably sets" in str(fault.error)
+            self.seen["taken down by a load"] += (
+                call.is_queue and outage_of(fault.error) is not None
             )
-            assert message.has_begun or not (is_sure and self.death)
-            message.call.alone.add(message.task)
-            message.call.charges[message.task] += len(suspects) == 1 and is_sure
-        last_calls = {
-            call.spec.method: call
-            for call in self.calls
-            if call.spec.replay and rank in call.answered and not (call.has_raised or call.fault)
-        }
-        to_repeat = sorted(last_calls.values(), key=lambda call: call.order)
-        self.processes[rank] = Process(old.generation + 1, to_repeat=to_repeat)
-        self.losses[rank] += not suspects and kind != "dead engine"
-        self.seen[kind] += 1
-        self.seen["death with several pieces"] += len(suspects) > 1
-        self.seen["death before a piece"] += len(suspects) < len(old.pieces) and kind == "death"
-        self.seen["death during a replacement"] += old.is_new
-
-    def dead_ranks(self):
-        return [rank for rank, process in enumerate(self.processes) if process.is_dead]
-
-    def stacks(self, ranks):
-        return ""
+            self.seen["session lost"] += "state of this session" in str(fault.error)
 
     # The rules
 
-    @property
-    def is_over(self):
-        return self.schedule.is_over
+    def is_unsent(self, call):
+        return not (call.is_done or call.had_its_turn)
+
+    def is_leaving(self, rank):
+        return rank >= self.world_size
 
     def ahead_of(self, call):
-        """The sessions and unsent queue calls that an ordinary call must wait for."""
-        if call.spec.priority <= 0:
-            yield from (s for s in self.sessions if s.is_open and s.spec.order < call.order)
+        """What an ordinary call must wait for."""
+        if call.rules.priority <= 0 and not self.is_closed:
+            yield from (s for s in self.sessions if s.is_open and s.order < call.order)
+            yield from (g for g in self.gates if call.rules.replay and g.order < call.order)
         for each in self.calls[: self.calls.index(call)]:
-            is_late = each.session and call.spec.priority > 0  # It may be newer than the sending.
-            if each.queue and each.is_unsent and each.spec.priority >= call.spec.priority:
-                yield None if is_late else each
-
-    def is_replaceable(self, process):
-        return not self.in_process_group and all(
-            each.call.outlives_a_worker or (each.call.spec.replay and self.wants_replacement)
-            for each in process.begun
-        )
-
-    def is_healthy(self, replica):
-        return all(self.processes[rank].failures < 3 for rank in replica.ranks)
-
-    def likely_to_do(self, call, task, replicas):
-        """Those that have not failed the piece, and whose last try did not fail."""
-        return [
-            replica
-            for replica in replicas
-            if not any(
-                self.processes[rank].failures or self.processes[rank] in call.failed_on[task]
-                for rank in replica.ranks
-            )
-        ]
-
-    def has_room(self, process, call, task):
-        pieces = process.pieces
-        if process.is_setting_state or any(not each.call.spec.is_async for each in process.inbox):
-            return False
-        if pieces and (task in call.alone or any(e.task in e.call.alone for e in pieces)):
-            return False
-        same = sum(each.call.spec.method == call.spec.method for each in pieces)
-        return same < call.queue.slots
-
-    def free(self, call, task):
-        for replica in call.replicas:
-            is_whole = len(replica.ranks) == 1 or not self.is_in_a_failed_attempt(replica)
-            is_allowed = not call.is_pinned or call.session.rank in replica.ranks
-            has_room = all(self.has_room(self.processes[r], call, task) for r in replica.ranks)
-            if is_whole and is_allowed and has_room:
-                yield replica
-
-    def is_in_a_failed_attempt(self, replica):
-        return any(not self.ranks_of[number].isdisjoint(replica.ranks) for number in self.failing)
-
-    def to_retry(self, call):
-        if call.has_ended or not call.queue:
-            return set()
-        running = {m.task for p in self.processes for m in p.inbox if m.call is call}
-        return call.given - running - call.fell_back - call.accepted.keys()
-
-    def assert_no_failed_replay_is_passed_over(self):
-        last = {}
-        for call in self.calls:
-            if call.spec.replay:
-                last[call.spec.method] = call
-            elif call.queue and not call.has_ended:
-                assert all(
-                    each.acknowledged < call.made for each in last.values() if each.has_failed
-                )
+            if self.is_unsent(each) and (
+                not each.is_queue or each.rules.priority >= call.rules.priority
+            ):
+                yield each
 
     def assert_nothing_idles(self):
-        is_behind_ordinary = False
+        """While all is well, no ready piece waits beside an idle worker."""
+        if self.has_trouble or self.changes or self.seen["restart"]:
+            return
         for call in self.calls:
-            if call.queue and not call.has_ended:
-                for task in () if self.failing else self.to_retry(call):
-                    assert not self.likely_to_do(call, task, self.free(call, task)), "one is free"
-                if call.is_unsent and call.is_ready and not is_behind_ordinary:
-                    free = self.free(call, call.pieces[len(call.given)])
-                    assert not any(map(self.is_healthy, free)), "one is free"
-            elif call.is_unsent:
-                is_held = all(self.processes[rank].is_setting_state for rank in call.ranks)
-                if call.is_ready and not (is_behind_ordinary or self.failing or is_held):
-                    assert list(self.ahead_of(call)), "it has nothing to wait for"
-                is_behind_ordinary = True
-
-    def assert_every_rank_or_none(self):
-        for call in self.calls:
-            if not call.queue and not self.is_over:
-                assert call.given in (set(), call.ranks)
-                assert call.answered == call.given
+            if self.is_unsent(call) and not call.is_queue:
+                return
+            is_free_to_go = call.is_ready and not (call.is_pinned or call.rules.mesh)
+            if self.is_unsent(call) and is_free_to_go and self.has_async and self.width == 1:
+                assert all(process.inbox for process in self.processes.values()), "one is idle"
 
     def assert_nothing_is_left(self):
         schedule = self.schedule
-        assert not (schedule.calls or schedule.sessions or schedule.retries or schedule.stragglers)
-        assert schedule.next_deadline() == math.inf and not schedule._deadlines._heap
-        unsent = vars(schedule.unsent).copy()
-        assert not any(unsent.pop("_queued").values()) and not any(unsent.values())
-        for worker in () if self.is_over else schedule.workers:
-            assert not (schedule._attempts or worker.running or worker.held or worker.sessions)
-            counts = worker.exclusive, worker.replays, worker.repeats, worker.async_calls
-            assert not any(counts) and not worker.async_pieces.total()
-        last_calls = {c.spec.method: c for c in self.calls if c.spec.replay and not c.fault}
-        assert {state.call for state in schedule.replacement.replays} == set(last_calls.values())
+        assert not (schedule.sessions or schedule.retries or schedule.stragglers or schedule.sent)
+        assert schedule.next_deadline() == math.inf
+        if schedule.is_halted:
+            return
+        assert not (schedule.calls or schedule.attempts)
+        assert len(schedule.workers) == self.world_size == len(self.processes)
+        for worker in schedule.workers:
+            assert not (
+                worker.running or worker.held or worker.failed or worker.sessions or worker.start
+            )
+            assert not (worker.blocking or worker.alone or worker.async_pieces.total())
+        kept = [
+            part for state in schedule._replays.repeatable() for part in state.recipient.sets(0)
+        ]
+        assert all(count <= 3 for count in Counter(kept).values()), "old weights are kept"

@@ -6,65 +6,73 @@ These are real schedules with no thread. An episode is a generator, and a seed p
 import random
 from collections import Counter
 
-from controller import Dispatch
-from controller.call.spec import SessionSpec
-from controller.dispatch.mode import each_rank
-from controller.scheduling.order import just_before, next_order
-from controller.scheduling.schedule import GroupSpec, Schedule
-from tests.controller.scheduling.made_up import plan_of, spec_of
+from controller.control.order import just_before
+from controller.scheduling.records import GroupSpec, Rules
+from controller.scheduling.schedule import Schedule
+from tests.controller.scheduling import made_up
+from tests.controller.scheduling.made_up import MadeUpCall, next_place
 
 
-class Call:
-    def __init__(self, spec, plan, version, inputs):
-        self.spec, self.plan, self.version, self.inputs = spec, plan, version, inputs
-        self.is_done, self.saw = False, None
+class Call(MadeUpCall):
+    saw = version = None
+    inputs = ()
+
+    def start_planning(self):
+        self.group.unplanned.append(self)
 
     def accept(self, task, answer, retries):
-        self.saw = answer
+        self.saw = answer.body
 
     def end(self, fault):
         assert fault is None
-        self.is_done = True
+        super().end(fault)
 
 
 class Group:
     def __init__(self, rng):
-        self.rng, self.size = rng, rng.randint(1, 3)
-        self.schedule = Schedule(GroupSpec("group", self.size, None, 600), self)
-        self.queue = Dispatch.queue(slots=rng.randint(1, 2))
+        self.rng, self.size, self.slots = rng, rng.randint(1, 3), rng.randint(1, 2)
+        self.schedule = Schedule(GroupSpec("group", self.size), self)
         self.loads, self.versions = 0, [0] * self.size
-        self.running, self.unplanned, self.awaiting = [], [], []
+        self.running, self.unplanned, self.awaiting, self.starting = [], [], [], []
+        self.report(self.schedule.restart, made_up.constructor(self.size, Call).state, bool)
+        self.report(self.starting.pop(), None)
+        while self.running:
+            self.report(self.finish, *self.running.pop())
 
     def report(self, event, *args):
         event(*args)
         self.schedule.advance()
 
-    def submit(self, order, queue, session=None, priority=0, is_load=False, inputs=()):
+    def submit(self, order, is_queue, session=None, priority=0, is_load=False, inputs=()):
         self.loads += is_load
-        name = "piece" if queue else "load" if is_load else "ordinary"
-        spec = spec_of(name, order, queue, is_load, priority, is_async=True, session=session)
-        plan = plan_of(spec, each_rank(self.size), [0] if queue else (), has_batch=True)
-        call = Call(spec, plan, self.loads if is_load else None, inputs)
+        name = "piece" if is_queue else "load" if is_load else "ordinary"
+        rules = Rules(name, None, True, is_load, priority=priority, slots=self.slots * is_queue)
+        tasks = (
+            made_up.pieces([0]) if is_queue else made_up.for_all(self.size, has_batch=not is_load)
+        )
+        call = Call(rules, tasks, order, session)
+        call.group, call.version, call.inputs = self, self.loads if is_load else None, inputs
         self.awaiting += [call] * bool(inputs)
-        self.report(self.schedule.submit, call, spec, None if inputs else plan)
+        self.report(self.schedule.submit, call.state, None if inputs else tasks)
         return call
 
-    def plan(self, call):
-        self.unplanned.append(call)
+    def start(self, ranks, seconds, then):
+        self.starting.append(then)
 
-    def send(self, call, message, address, envelope):
-        self.running.append((call, address, self.versions[address.rank]))
+    def send(self, rank, envelope, message, rules):
+        call = self.schedule.attempts[envelope.number].state.recipient
+        self.running.append((call, rank, envelope.number, self.versions[rank]))
 
     def things_due(self):
         ready = [call for call in self.awaiting if all(each.is_done for each in call.inputs)]
-        yield from ((self.awaiting, call, self.schedule.inputs_ready, call) for call in ready)
-        yield from ((self.unplanned, c, self.schedule.planned, c, c.plan) for c in self.unplanned)
+        schedule = self.schedule
+        yield from ((self.awaiting, call, schedule.inputs_ready, call.state) for call in ready)
+        yield from ((self.unplanned, c, schedule.planned, c.state, c.tasks) for c in self.unplanned)
         yield from ((self.running, each, self.finish, *each) for each in self.running)
 
-    def finish(self, call, address, at_start):
-        rank = address.rank
+    def finish(self, call, rank, number, at_start):
         self.versions[rank] = call.version or self.versions[rank]
-        self.schedule.answered(address, (at_start, self.versions[rank]), None, False)
+        self.schedule.answered(rank, number, made_up.answer((at_start, self.versions[rank])))
 
 
 def episode(rng, groups, place, is_exact, seen):
@@ -72,9 +80,7 @@ def episode(rng, groups, place, is_exact, seen):
     sessions, expected = {}, {}
 
     def open_one(group):
-        spec = sessions[group] = SessionSpec(
-            just_before(place), rng.random() < 0.5, each_rank(group.size), ""
-        )
+        spec = sessions[group] = made_up.session_at(just_before(place), rng.random() < 0.5)
         group.report(group.schedule.open_session, spec)
 
     for group in rng.sample(groups, rng.randint(0, len(groups))):
@@ -87,7 +93,7 @@ def episode(rng, groups, place, is_exact, seen):
             group.report(group.schedule.close_session, sessions.pop(group))
             expected.pop(group, None)
         elif group in sessions:
-            call = group.submit(just_before(sessions[group].order), group.queue, sessions[group])
+            call = group.submit(just_before(sessions[group].order), True, sessions[group])
             yield call
             if is_exact and group in expected:
                 assert call.saw == (expected[group],) * 2, "it saw another version"
@@ -96,7 +102,7 @@ def episode(rng, groups, place, is_exact, seen):
             open_one(group)
             seen["late session"] += 1
         else:
-            yield group.submit(just_before(place), group.queue if draw < 0.8 else None)
+            yield group.submit(just_before(place), draw < 0.8)
             seen["call outside a session"] += 1
     for group, spec in sessions.items():
         group.report(group.schedule.close_session, spec)
@@ -121,11 +127,11 @@ def play(seed, seen):
             inputs = rng.sample(made, min(len(made), rng.choice([0, 0, 1])))
             priority = 0 if is_exact else rng.choice([0, 1])
             if draw < 0.5:
-                started = episode(rng, groups, next_order(), is_exact, seen)
+                started = episode(rng, groups, next_place(), is_exact, seen)
                 waiting[started] = next(started)
             else:
-                queue = None if draw < 0.85 else group.queue
-                made.append(group.submit(next_order(), queue, None, priority, draw < 0.75, inputs))
+                queue = draw >= 0.85
+                made.append(group.submit(next_place(), queue, None, priority, draw < 0.75, inputs))
         elif ready and (not due or rng.random() < 0.5):
             resume(rng.choice(ready))
         elif due:

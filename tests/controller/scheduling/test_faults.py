@@ -111,15 +111,16 @@ def test_an_error_while_peers_wait_in_a_collective_pairs_nothing_wrongly(group):
     first, second = group.everywhere.submit(late_failure), group.everywhere.submit(all_reduce, 100)
     with pytest.raises(WorkerError, match="before the collective"):
         first.get()
-    with pytest.raises(WorkerError, match="was not run"):
+    with pytest.raises(WorkerTimeoutError, match="That call has failed"):
         second.get()
     check_broken_until_restart(group, WorkerTimeoutError)
 
 
 @pytest.mark.ray
-def test_close_ends_unfinished_calls_and_later_ones(group):
-    unfinished = group.everywhere.submit(lambda worker: time.sleep(1000))
-    group.close()
+def test_an_exception_that_leaves_the_block_kills_unfinished_calls_at_once(group):
+    with pytest.raises(KeyError), group:
+        unfinished = group.everywhere.submit(lambda worker: time.sleep(1000))
+        raise KeyError
     for call in (unfinished.get, lambda: group.everywhere(all_reduce)):
         with pytest.raises(WorkerError, match="closed"):
             call()

@@ -37,7 +37,7 @@ class Sturdy(Worker):
     def seed(self, value):
         self.calls.append(f"seed {value}")
 
-    @register(Dispatch.ONE_TO_ALL)
+    @register(Dispatch.ONE_TO_ALL, replay=False)
     def everywhere(self, function):
         return function(self)
 
@@ -156,11 +156,15 @@ def test_the_others_go_on_while_one_is_replaced_on_ray(three, tmp_path):
     three.load(Gate())
     out = three.run(rows(30), kill_once)
     assert out.batch["id"].tolist() == list(range(30)) and len(set(out.batch["pid"].tolist())) == 2
-    later = three.load.submit(2)
+    three.load(2), three.load(3)  # Nobody waits for the newcomer, which skips to the newest.
+    later = three.everywhere.submit(lambda worker: 0)
     assert wait([later], timeout=0.2) == ([], [later])
+    assert len(three.run(rows(4), kill_once)) == 4
     (tmp_path / "go").touch()
     [rank] = [rank for rank, pid in enumerate(pids(three)) if pid != before[rank]]
-    assert calls(three)[rank] == [f"seed {10 + rank}", "load gate", "load 2"]
+    assert calls(three)[rank] in (
+        [f"seed {10 + rank}", *gate, "load 3"] for gate in ([], ["load gate"])
+    )
 
 
 @pytest.mark.ray

@@ -110,7 +110,7 @@ def test_a_users_objects_are_not_pickled_on_a_schedulers_thread(two):
         two.queued.options(retries=1)(fail, attached, two.on_zero.submit(lambda worker: Spy()))
     assert isinstance(attached.get().meta_info["spy"], Spy)
     threads = {Spy.threads.get() for _ in range(Spy.threads.qsize())}
-    assert threads and "dataproto-scheduler" not in threads
+    assert threads and "dataproto-control" not in threads
 
 
 def interrupt_repeatedly(action, times):

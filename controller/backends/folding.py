@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from controller.backends.stacks import IDLE
+from controller.errors import name_ranges
 
 _FRAME = '  File "'
 _INSTALLED = re.compile(r"/lib(64)?/python3")  # Python's own files, and packages
-_MOST_STACKS, _MOST_RANGES = 3, 6
+_MOST_STACKS = 3
 _LEAST_LINES = 8  # of a stack
 
 
@@ -70,19 +71,6 @@ def shortened(stack: str, lines: int) -> str:
     shown = sections[: max(lines // _LEAST_LINES, 1)]
     more = [f"and {len(sections) - len(shown)} more"] if len(shown) < len(sections) else []
     return "\n".join([*(_with_fewer_frames(each, lines // len(shown)) for each in shown), *more])
-
-
-def name_ranges(ranks: Iterable[int]) -> str:
-    """Such as "rank 3", or "ranks 0-2, 4"."""
-    ranks = sorted(ranks)
-    consecutive = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    runs = [[rank for _, rank in run] for _, run in consecutive]
-    text = ", ".join(
-        f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs[:_MOST_RANGES]
-    )
-    if more := sum(map(len, runs[_MOST_RANGES:])):
-        text += f" and {more} more"
-    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
 
 
 def _length(text: str) -> int:
