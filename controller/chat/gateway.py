@@ -9,17 +9,17 @@ import socket
 import threading
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from aiohttp import web
 
 from controller.chat import apis
 from controller.chat.chat import Chat
-from controller.chat.request import Json, RequestError
+from controller.chat.request import Json, RequestError, shallow, too_deep
 from controller.chat.service import Service, unknown_key
 from dataproto import DataProtoError
 
-MAX_BYTES, MAX_DEPTH = 32 << 20, 100
+MAX_BYTES = 32 << 20
 BACKLOG = 4096  # The episodes of a batch all connect at once.
 
 
@@ -155,7 +155,6 @@ class Gateway:
 
 async def _read_json(http: web.Request) -> Json:
     too_large = RequestError(f"The body is above {MAX_BYTES >> 20} MB.", status=413)
-    too_deep = RequestError(f"The body is nested more than {MAX_DEPTH} deep.")
     if (http.content_length or 0) > MAX_BYTES:
         raise too_large
     try:
@@ -163,14 +162,9 @@ async def _read_json(http: web.Request) -> Json:
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except RecursionError:
-        raise too_deep from None
+        raise too_deep("The body") from None
     except (ValueError, ConnectionError, web.RequestPayloadError) as error:
         raise RequestError(f"The body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError(f"The body must be a JSON object, not {body!r:.60}.")
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
-            return body
-    raise too_deep
+    return shallow("The body", body)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from controller.chat.request import Json, tool_call
+from controller.chat.request import Json, shallow, tool_call
 
 MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
@@ -74,6 +74,6 @@ def _call(function: Any) -> tuple[str, str]:
         arguments = json.loads(arguments)
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("A call has a name, and an object of arguments.")
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    text = json.dumps(shallow(name, arguments), ensure_ascii=False, allow_nan=False)
     (name + text).encode()  # A client could not send a lone surrogate back.
     return name, text

@@ -10,6 +10,7 @@ from dataproto import DataProtoError
 
 Json = dict[str, Any]
 ROLES = ("system", "user", "assistant", "tool")
+MAX_DEPTH = 100
 
 
 class RequestError(DataProtoError):
@@ -83,6 +84,22 @@ def positive(name: str, value: Any) -> int:
     return int(value)
 
 
+def shallow(name: str, value: Any) -> Any:
+    """`value`, which is JSON's, unless it is nested too deep to be walked by recursion."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [each for each in level if isinstance(each, dict | list)]):
+            return value
+        level = [
+            v for each in containers for v in (each.values() if isinstance(each, dict) else each)
+        ]
+    raise too_deep(name)
+
+
+def too_deep(name: str) -> RequestError:
+    return RequestError(f"{name} is nested more than {MAX_DEPTH} deep.")
+
+
 def unsupported(what: str, advice: str = "Leave it out.") -> RequestError:
     return RequestError(f"{what} is not supported. {advice}", code="unsupported_value")
 
@@ -97,7 +114,9 @@ def _read_call(call: Mapping[str, Any]) -> Json:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):  # Then the model sees the string.
             arguments = json.loads(arguments)
-    return tool_call(_string("id", call.get("id") or ""), function["name"], arguments)
+    return tool_call(
+        _string("id", call.get("id") or ""), function["name"], shallow("A tool call", arguments)
+    )
 
 
 def _read_tool(tool: Mapping[str, Any]) -> Json:

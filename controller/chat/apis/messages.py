@@ -20,8 +20,12 @@ ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 500: "api_er
 
 
 class Messages(Api):
+    def __init__(self) -> None:
+        self._threads: dict[str, Json] = {}  # the conversation up to a reply, by the reply's id
+
     def read(self, body: Json) -> Request:
-        refuse(body, "container", "mcp_servers")
+        refuse(body, "compaction", "container", "mcp_servers")
+        body = self._whole(body)
         given = objects("messages", body.get("messages"))
         if given and given[-1].get("role") == "assistant":
             raise unsupported("A prefilled reply", "End `messages` with the user's turn.")
@@ -34,7 +38,7 @@ class Messages(Api):
         return Request.of(messages, tools, body.get("max_tokens"), body.get("stop_sequences"))
 
     def write(self, exchange: Exchange, body: Json) -> Json:
-        message, blocks = exchange.message, []
+        id, message, blocks = f"msg_{exchange.id}", exchange.message, []
         if thinking := message.get("reasoning_content"):
             blocks.append({"type": "thinking", "thinking": thinking, "signature": exchange.id})
         if message["content"]:
@@ -42,9 +46,13 @@ class Messages(Api):
         for call in message.get("tool_calls", ()):
             name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
             blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+        if body.get("thread"):
+            whole, reply = self._whole(body), {"role": "assistant", "content": blocks}
+            held = {key: whole.get(key) for key in ("system", "tools")}
+            self._threads[id] = held | {"messages": [*whole["messages"], reply]}
         stop = exchange.stop if exchange.finish == "stop" else None
         return {
-            "id": f"msg_{exchange.id}",
+            "id": id,
             "type": "message",
             "role": "assistant",
             "model": body.get("model") or MODEL,
@@ -64,6 +72,16 @@ class Messages(Api):
     def error(error: RequestError) -> Json:
         kind = ERROR_TYPES.get(error.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
+
+    def _whole(self, body: Json) -> Json:
+        """A request that continues a thread holds only the new messages."""
+        thread = body.get("thread")
+        if not isinstance(thread, dict) or thread.get("type") != "continue":
+            return body
+        if (previous := str(thread.get("previous_message_id"))) not in self._threads:
+            raise RequestError(f"No thread of this chat has the message {previous!r:.60}.")
+        held, new = self._threads[previous], objects("messages", body.get("messages"))
+        return body | held | {"messages": held["messages"] + new}
 
 
 def _read_message(given: Json) -> Iterator[Json]:

@@ -154,6 +154,20 @@ async def test_each_client_raises_its_own_errors(gateway, library, agent):
     await client.close()
 
 
+async def test_anthropics_tool_runner_continues_a_thread(gateway):
+    @anthropic.beta_async_tool
+    async def add(a: int, b: int):
+        return f"sum {a + b}"
+
+    engine = Engine(call_text(a=1, b=2), call_text(a=3, b=4))
+    chat = Chat(engine.tokenizer, engine, seed=0)
+    request = {"model": "any", "max_tokens": 999, "system": "Be brief.", "messages": [user("hi")]}
+    async with gateway.serve(chat) as endpoint, client_of(anthropic, endpoint) as client:
+        answer = await client.beta.messages.tool_runner(tools=[add], **request).until_done()
+    assert (answer.content[0].text, len(chat.rows())) == ("the cat", 1)
+    assert all(text in engine.prompt() for text in ["Be brief.", "sum 3", "sum 7"])
+
+
 async def test_a_clients_retry_after_a_timeout_counts_once(gateway):
     engine, tries = Engine(), []
     engine.may_answer.clear()

@@ -18,6 +18,7 @@ from dataproto import DataProtoError, reduce_metrics
 from tests.controller.chat.models import Engine, check_the_law, tokenizer_of, user
 
 HI = {"messages": [user("hi")]}
+DEEP_CALL = {"type": "function_call", "name": "add", "arguments": "[" * 400 + "]" * 400}
 
 
 def start(*script, seed=0):
@@ -74,6 +75,8 @@ def nested(depth):
         ("messages", HI | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "bash_"),
         ("messages", {"messages": [user([{"type": "image"}])]}, 400, "image"),
         ("messages", {"messages": [user("hi"), {"role": "assistant"}]}, 400, "prefilled"),
+        ("messages", HI | {"thread": {"type": "continue", "previous_message_id": "m"}}, 400, "'m'"),
+        ("responses", {"input": [DEEP_CALL]}, 400, "nested"),
         ("embeddings", {}, 404, "/v1/responses"),
     ],
 )
