@@ -3,18 +3,20 @@
     python examples/agent.py runs/agent  # The same command resumes a run that was stopped.
 
 It has three guesses at a number from 0 to 6, and is told "Higher" or "Lower" after each. A policy
-that ignores these hints wins at most 3 games in 7. It needs the extra `hf`.
+that ignores these hints wins at most 3 games in 7. The agent that plays knows only OpenAI's client.
+It needs the extra `chat`, and `pip install openai`.
 """
 
 import argparse
 import functools
 import json
-import random
 import shutil
+import ssl
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import openai
 import tokenizers
 import torch
 import torch.distributed as dist
@@ -24,13 +26,25 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 from controller import Dispatch, Stream, Worker, WorkerGroup, register, session
+from controller.chat import PADDING, Chat, Gateway
 from dataproto import DataProto, MetricAccumulator
 
 NUMBERS, GUESSES = 7, 3
 GROUP = 8  # games with one secret, which GRPO compares
 BATCH = NUMBERS * GROUP
 EPOCHS = 3  # optimizer steps on each batch
-PADDING = {"tokens": 0, "loss_mask": False, "log_probs": 0.0}
+TLS = ssl.create_default_context()  # Each client would otherwise load the certificates anew.
+
+
+async def agent(client, hint, try_guess):
+    """Written with no thought of training. `try_guess` gives the next hint, or None at the end."""
+    messages = []
+    while hint is not None:
+        messages.append({"role": "user", "content": hint})
+        answer = await client.chat.completions.create(model="policy", messages=messages)
+        guess = answer.choices[0].message.content
+        messages.append({"role": "assistant", "content": guess})
+        hint = await try_guess(guess.strip())
 
 
 def make_llama(folder, seed):
@@ -40,10 +54,18 @@ def make_llama(folder, seed):
         tokenizers.models.WordLevel({word: token for token, word in enumerate(words)})
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=len(words), num_hidden_layers=2, initializer_range=0.1, **shape
+        vocab_size=len(words),
+        eos_token_id=None,
+        num_hidden_layers=2,
+        initializer_range=0.1,
+        **shape,
     )
     torch.manual_seed(seed)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
@@ -57,7 +79,7 @@ class Sandbox(Worker):
     @register(Dispatch.queue())
     def open(self, game, secret):
         self.games[game] = secret, []
-        return "Guess: "
+        return "Guess:"
 
     @register(Dispatch.queue())
     def step(self, game, guess):
@@ -67,8 +89,8 @@ class Sandbox(Worker):
         if guess == str(secret) or len(guesses) == GUESSES:
             return None
         if not guess.isdecimal():
-            return " Guess: "
-        return " Higher: " if int(guess) < secret else " Lower: "
+            return "Guess:"
+        return "Higher:" if int(guess) < secret else "Lower:"
 
     @register(Dispatch.queue())
     def release(self, game):
@@ -83,13 +105,15 @@ class Generator(Worker):
 
     @register(Dispatch.queue(retries=2))
     @torch.no_grad()
-    def generate(self, tokens, seed, max_tokens):
-        """The tokens of a reply, and the log-probability of each."""
+    def generate(self, tokens, seed, max_tokens, stop):
+        """The tokens of a reply, and the log-probability of each. The chat cuts it at `stop`."""
         reply, log_probs, draws = [], [], torch.Generator().manual_seed(seed)
         for _ in range(max_tokens):
             scores = self.model(torch.tensor([tokens + reply])).logits[0, -1].log_softmax(-1)
             reply.append(torch.multinomial(scores.exp(), 1, generator=draws).item())
             log_probs.append(scores[reply[-1]].item())
+            if reply[-1] == self.model.config.eos_token_id:
+                break
         return reply, log_probs
 
     @register(Dispatch.ONE_TO_ALL, replay=True)
@@ -143,33 +167,32 @@ class Learner(Worker):
         )
 
 
-async def play(generators, sandboxes, tokenizer, seed, game):
-    """One episode, as one row. Only the policy's own tokens are in its loss mask."""
-    tokens, loss_mask, log_probs, draws = [], [], [], random.Random(f"{seed} {game}")
+def client_of(endpoint):
+    http = openai.DefaultAsyncHttpxClient(verify=TLS)
+    return openai.AsyncOpenAI(base_url=endpoint.url, api_key=endpoint.key, http_client=http)
+
+
+async def play(gateway, generators, sandboxes, tokenizer, seed, game):
+    """One episode, in which each reply is one token."""
     with session(generators, stateful=False) as generator, session(sandboxes) as sandbox:
-        text = await sandbox.open.submit(game, secret=game // GROUP % NUMBERS)
+        chat = Chat(tokenizer, generator.generate.submit, seed=f"{seed} {game}", max_tokens=1)
+        hint = await sandbox.open.submit(game, secret=game // GROUP % NUMBERS)
         try:
-            while text is not None:
-                told = tokenizer.encode(text, add_special_tokens=False)
-                reply, scores = await generator.generate.submit(
-                    tokens + told, seed=draws.getrandbits(32), max_tokens=1
-                )
-                tokens += told + reply
-                loss_mask += [False] * len(told) + [True] * len(reply)
-                log_probs += [0.0] * len(told) + scores
-                text = await sandbox.step.submit(game, tokenizer.decode(reply))
+            async with gateway.serve(chat) as endpoint, client_of(endpoint) as client:
+                await agent(client, hint, functools.partial(sandbox.step.submit, game))
         finally:
             reward = await sandbox.release.submit(game)
-    row = {"tokens": tokens, "loss_mask": loss_mask, "log_probs": log_probs, "reward": reward}
-    metrics = {"reward": reward, "turns": sum(loss_mask)}
-    return DataProto({name: torch.tensor([value]) for name, value in row.items()}, metrics=metrics)
+    rows = chat.rows(reward=reward)
+    rows.metrics.add("reward", reward)
+    return rows
 
 
 def add_advantages(batch):
-    """The games come in order, so each GROUP of rows has one secret."""
-    reward = batch.batch["reward"].view(-1, GROUP)
+    """Each game counts once, however many rows it has. Each GROUP of games has one secret."""
+    games, game_of_row = batch.batch["unit"].unique(return_inverse=True)
+    reward = torch.zeros(len(games)).scatter(0, game_of_row, batch.batch["reward"]).view(-1, GROUP)
     advantage = (reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-6)
-    batch.batch["advantage"] = advantage.flatten()
+    batch.batch["advantage"] = advantage.flatten()[game_of_row]
 
 
 def save(run, step, learner, stream):
@@ -221,14 +244,17 @@ def start(options, generator=Generator, **settings):
             group(generator, options.generators, args=[model], **settings) as generators,
             group(Sandbox, 2) as sandboxes,
             group(Learner, options.learners, args=[model, options.lr, meeting_place]) as learner,
+            Gateway() as gateway,
         ):
-            episode = functools.partial(play, generators, sandboxes, tokenizer, options.seed)
+            episode = functools.partial(
+                play, gateway, generators, sandboxes, tokenizer, options.seed
+            )
             yield generators, learner, episode
 
 
 parser = argparse.ArgumentParser()
 parser.add_argument("run", type=lambda text: Path(text).resolve(), help="a folder for checkpoints")
-parser.add_argument("--model", help="a Hugging Face model with Llama's layout, for the small one")
+parser.add_argument("--model", help="a chat model with Llama's layout, in place of the small one")
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--save-every", type=int, default=10)
 parser.add_argument("--seed", type=int, default=0)

@@ -15,7 +15,7 @@ from controller import Dispatch, WorkerDiedError, register
 from dataproto import DataProto
 
 HIGHER, LOWER, GUESS = 8, 9, 7  # tokens; a digit is its own
-STEPS = 4
+STEPS, GROUP, BATCH = 4, 4, 28  # The groups are half the size of the example's, to save time.
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +24,7 @@ def agent():
     path = Path(__file__).parents[1] / "examples/agent.py"
     spec = importlib.util.spec_from_file_location("agent_example", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.GROUP, module.BATCH = GROUP, BATCH
     return module
 
 
@@ -90,11 +91,12 @@ def log_probs_of(model, tokens):
     return model(tokens[None]).logits[0, ::2].log_softmax(-1).gather(1, tokens[1::2, None])[:, 0]
 
 
-def test_advantages_compare_the_games_of_one_secret(agent):
-    batch = DataProto({"reward": torch.tensor([1.0] * 2 + [0.0] * 6 + [1.0] * 8)})
+def test_advantages_compare_the_games_of_one_secret_and_count_each_once(agent):
+    games = torch.tensor([0, 0, 0, *range(1, 8), 7])
+    reward = torch.tensor([1.0] + [0.0] * 3 + [1.0] * 4)[games]
+    batch = DataProto({"unit": games + BATCH, "reward": reward})
     agent.add_advantages(batch)
-    spread = (1.5 / 7) ** 0.5
-    expected = [0.75 / spread] * 2 + [-0.25 / spread] * 6 + [0] * 8
+    expected = [1.5] * 3 + [-0.5] * 3 + [0] * 5  # The first four have a mean of 0.25, and std 0.5.
     assert batch.batch["advantage"].tolist() == pytest.approx(expected, abs=1e-4)
 
 
@@ -105,8 +107,8 @@ def test_each_game_follows_the_rules_and_has_weights_one_step_old(agent, run, tm
     for step, metrics in enumerate(log):
         model.load_state_dict(weights[max(step - 1, 0)])
         wins = 0
-        for game in range(56 * step, 56 * (step + 1)):
-            row, secret = games[game].batch[0], game // 8 % 7
+        for game in range(BATCH * step, BATCH * (step + 1)):
+            row, secret = games[game].batch[0], game // GROUP % 7
             told, guesses = row["tokens"][::2].tolist(), row["tokens"][1::2].tolist()
             hints = [GUESS if each > 6 else HIGHER if each < secret else LOWER for each in guesses]
             assert told == [GUESS, *hints[:-1]]
@@ -115,7 +117,7 @@ def test_each_game_follows_the_rules_and_has_weights_one_step_old(agent, run, tm
             assert row["reward"] == (secret in guesses)
             torch.testing.assert_close(row["log_probs"][1::2], log_probs_of(model, row["tokens"]))
             wins += secret in guesses
-        assert metrics["reward"] == pytest.approx(wins / 56)
+        assert metrics["reward"] == pytest.approx(wins / BATCH)
 
 
 @pytest.mark.ray
@@ -123,11 +125,11 @@ def test_the_sharded_learner_takes_the_steps_of_one_process(agent, run, tmp_path
     log, games, weights, _ = run
     model = one_process(agent, tmp_path, weights[0])
     optimizer = torch.optim.Adam(model.parameters(), 5e-4)
-    rows, means = [games[game].batch[0] for game in range(56)], []
+    rows, means = [games[game].batch[0] for game in range(BATCH)], []
     for _ in range(3):
         losses = []
         for game, row in enumerate(rows):
-            peers = [each["reward"].item() for each in rows[game // 8 * 8 :][:8]]
+            peers = [each["reward"].item() for each in rows[game // GROUP * GROUP :][:GROUP]]
             advantage = (row["reward"] - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6)
             ratio = (log_probs_of(model, row["tokens"]) - row["log_probs"][1::2]).exp()
             clipped = ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8)
@@ -154,7 +156,7 @@ def test_a_resumed_run_is_the_same_and_ignores_half_a_checkpoint(agent, groups, 
 @pytest.mark.ray
 def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, ranks_of_games, tmp_path):
     generators, learner, episode = groups
-    _, sandboxes, tokenizer, seed = episode.args
+    gateway, _, sandboxes, tokenizer, seed = episode.args
     before, tries, lost, victims = [pid for pid, _ in sandboxes.state()], Counter(), {}, []
 
     def rank_of(game):
@@ -163,19 +165,20 @@ def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, ranks_
     class Killing:
         """A tokenizer that kills the sandbox of game 10 in the middle of that game."""
 
-        encode = tokenizer.encode
+        def __getattr__(self, name):
+            return getattr(tokenizer, name)
 
-        def decode(self, reply):
+        def decode(self, reply, **options):
             if not victims:
                 victims.append(rank_of(10))
                 os.kill(before[victims[0]], signal.SIGKILL)
-            return tokenizer.decode(reply)
+            return tokenizer.decode(reply, **options)
 
     async def counted(game):
         tries[game] += 1
         reader = Killing() if game == 10 else tokenizer
         try:
-            return await agent.play(generators, sandboxes, reader, seed, game)
+            return await agent.play(gateway, generators, sandboxes, reader, seed, game)
         except WorkerDiedError as error:
             lost[game] = list(error.ranks)
             raise
@@ -183,7 +186,9 @@ def test_a_killed_sandbox_costs_only_its_own_games_a_retry(agent, groups, ranks_
     log = list(agent.train(generators, learner, counted, options(agent, tmp_path, steps=2)))
     # Sessions go to each rank in turn. One that had not yet reached the worker has lost nothing.
     assert 10 in lost and all(game % 2 == 0 and ranks == victims for game, ranks in lost.items())
-    assert [tries[game] for game in range(112)] == [1 + (game in lost) for game in range(112)]
+    assert [tries[game] for game in range(2 * BATCH)] == [
+        1 + (game in lost) for game in range(2 * BATCH)
+    ]
     assert sum(metrics.get("stream/retries", 0) for metrics in log) == len(lost)
     after, open_games = zip(*sandboxes.state())
     assert [rank for rank in (0, 1) if after[rank] != before[rank]] == victims
