@@ -65,7 +65,7 @@ class ControlTokens:
         return value
 
 
-_control_tokens = functools.lru_cache(maxsize=8)(ControlTokens)  # There may be thousands.
+_control_tokens = functools.lru_cache(maxsize=8)(ControlTokens)  # Some have thousands.
 
 
 class Template:
@@ -121,19 +121,19 @@ class Template:
     def cut(self, sampled: Sequence[int], limit: int, stops: list[str]) -> Cut:
         """Where a reply ends, whether or not the engine stopped there."""
         sampled = sampled[:limit]
+        has_ended = bool(sampled) and self._ends_turn(sampled[-1], had_room=len(sampled) < limit)
+        said = len(sampled) - has_ended
 
         def has_stop(length: int) -> bool:
             text = self.decode(sampled[:length])
             return any(stop in text for stop in stops)
 
-        if stops and has_stop(len(sampled)):
-            length = bisect.bisect_left(range(len(sampled)), True, key=has_stop)
+        if stops and has_stop(said):
+            length = bisect.bisect_left(range(said), True, key=has_stop)
             text = self.decode(sampled[:length])
             start, stop = min((text.index(stop), stop) for stop in stops if stop in text)
             return Cut(length, text[:start], stop=stop)
-        if sampled and self._ends_turn(sampled[-1], had_room=len(sampled) < limit):
-            return Cut(len(sampled), self.decode(sampled[:-1]), end=self.decode(sampled[-1:]))
-        return Cut(len(sampled), self.decode(sampled))
+        return Cut(len(sampled), self.decode(sampled[:said]), end=self.decode(sampled[said:]))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

@@ -199,6 +199,7 @@ async def test_a_reply_is_cut_after_the_token_that_completes_a_stop_string():
     [row] = chat.rows().batch
     assert row["tokens"][row["loss_mask"]].tolist() == engine.encode("the cat sat")
     assert (engine.log[0].stop, counts(chat)["cut_replies"]) == (["mat", "t s"], 0)
+    assert (await chat.reply(HI, stop="end"))["content"] == "the cat"  # and not "the cat<|im_"
 
 
 async def test_limits_can_only_be_lowered_and_a_reply_stays_within_max_length():
