@@ -18,6 +18,7 @@ nav:
       - weights.md
       - streams.md
       - episodes.md
+      - agents.md
       - clusters.md
       - errors.md
       - troubleshooting.md
@@ -29,6 +30,7 @@ nav:
   - API reference:
       - api/dataproto.md
       - api/controller.md
+      - api/chat.md
       - api/workers.md
   - Development:
       - contributing.md

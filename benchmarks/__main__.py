@@ -18,6 +18,7 @@ PARTS = (
     "queue",
     "stream",
     "episodes",
+    "chat",
     "driver",
     "tracing",
     "startup",

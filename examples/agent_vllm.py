@@ -3,7 +3,8 @@
     python examples/agent_vllm.py runs/vllm --model HuggingFaceTB/SmolLM2-135M-Instruct --lr 1e-5
 
 An engine's numbers depend on which requests it batches together, so a run does not repeat exactly.
-This has been run on a CPU build of vLLM 0.32 only (`--gpus 0`), and never on a GPU.
+This has been run on a CPU build of vLLM 0.32 only (`--gpus 0`), and never on a GPU. That build
+fails if it splits a seeded prompt, so give it a `max_num_batched_tokens` that holds a whole batch.
 """
 
 import json
@@ -21,6 +22,13 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from controller import Dispatch, Worker, register
 
+DEFAULTS = {
+    # The model's own sampling defaults, such as a top_p, would not be the learner's policy.
+    "generation_config": "vllm",
+    # In a placement group vLLM would pick its Ray executor, which refuses a bundle of two GPUs.
+    "distributed_executor_backend": "mp",
+}
+
 
 @contextmanager
 def exiting_with_the_engine():
@@ -33,18 +41,19 @@ def exiting_with_the_engine():
 
 class VllmGenerator(Worker):
     def __init__(self, model, **settings):
-        # The model's own sampling defaults, such as a top_p, would not be the learner's policy.
-        arguments = AsyncEngineArgs(model, generation_config="vllm", **settings)
+        arguments = AsyncEngineArgs(model, **(DEFAULTS | settings))
         self.engine = AsyncLLM.from_engine_args(arguments)
 
     @register(Dispatch.queue(slots=64, retries=2))
-    async def generate(self, tokens, seed, max_tokens):
+    async def generate(self, tokens, seed, max_tokens, stop):
         """The tokens of a reply, and the log-probability of each.
 
         Cancelling the call cancels this coroutine, and `AsyncLLM.generate` then aborts its request.
         """
         prompt, request_id = tokens_input(tokens), uuid.uuid4().hex
-        sampling = SamplingParams(seed=seed, max_tokens=max_tokens, logprobs=0, detokenize=False)
+        sampling = SamplingParams(
+            seed=seed, max_tokens=max_tokens, stop=stop, logprobs=0, detokenize=bool(stop)
+        )
         with exiting_with_the_engine():
             async for output in self.engine.generate(prompt, sampling, request_id):
                 [reply] = output.outputs
@@ -63,9 +72,12 @@ class VllmGenerator(Worker):
 
 
 if __name__ == "__main__":
-    parser.add_argument("--gpus", type=float, default=1, help="for each generator")
+    parser.add_argument(
+        "--gpus", type=float, default=1, help="for each generator, which is split over them"
+    )
     parser.add_argument("--engine", type=json.loads, default={}, help="AsyncEngineArgs, as JSON")
     options = parser.parse_args()
-    with start(options, VllmGenerator, gpus=options.gpus, kwargs=options.engine) as groups:
+    settings = {"tensor_parallel_size": max(int(options.gpus), 1)} | options.engine
+    with start(options, VllmGenerator, gpus=options.gpus, kwargs=settings) as groups:
         for metrics in train(*groups, options):
             print(json.dumps(metrics), flush=True)

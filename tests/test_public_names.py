@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 import controller
+import controller.chat
 import dataproto
 import workers
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = [dataproto, controller, controller.chat, workers]
 
 
 def public_members(cls):
@@ -24,7 +26,7 @@ def public_members(cls):
                     yield name
 
 
-@pytest.mark.parametrize("package", [dataproto, controller, workers], ids=lambda p: p.__name__)
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda p: p.__name__)
 def test_every_public_name_and_method_has_a_docstring(package):
     texts = {}
     for name in package.__all__:
@@ -46,10 +48,11 @@ def test_every_error_class_is_exported(package):
         and any(re.search("(Error|Exception|Warning)$", ast.unparse(base)) for base in node.bases)
     }
     always_caught = {"NeedsPickleError", "NodeLost", "_CancelledAtTimeout"}
-    assert defined and defined - always_caught <= set(package.__all__)
+    caught_as_its_base = {"RequestError"}  # a DataProtoError with an HTTP status
+    assert defined and defined - always_caught - caught_as_its_base <= set(package.__all__)
 
 
-@pytest.mark.parametrize("package", [dataproto, controller, workers], ids=lambda p: p.__name__)
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda p: p.__name__)
 def test_the_api_reference_has_every_public_name(package):
-    page = (ROOT / f"docs/api/{package.__name__}.md").read_text()
-    assert sorted(re.findall(r"^::: \w+\.(\w+)$", page, re.M)) == sorted(package.__all__)
+    page = (ROOT / f"docs/api/{package.__name__.split('.')[-1]}.md").read_text()
+    assert sorted(re.findall(r"^::: [\w.]+\.(\w+)$", page, re.M)) == sorted(package.__all__)
