@@ -74,7 +74,7 @@ def test_no_answer_waits_for_a_slower_async_piece(on_ray, engines):
         return piece
 
     future, count = engines.run.options(slots=64).submit(last_one_waits, rows(200)), 0
-    for _ in future.as_completed():
+    for positions, _ in future.as_completed():  # noqa: B007
         if (count := count + 1) == 199:
             engines.everywhere(lambda worker: worker.notes.append("go"))
     assert positions.tolist() == [0]
