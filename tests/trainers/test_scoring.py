@@ -112,7 +112,6 @@ def f(prompt, response, row):
 """
 
 
-@pytest.mark.xfail(strict=True, reason="the host does not yet give Inbox a piece's failed tries")
 def test_a_retry_draws_anew_and_the_run_still_repeats(tmp_path):
     drawn = []
     for folder in (tmp_path / "first", tmp_path / "second"):
