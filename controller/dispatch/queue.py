@@ -67,7 +67,8 @@ class Queue(Mode):
         if options.balance is not None:
             costs = planner.row_sums(options.balance, "balance")
             pieces.sort(key=lambda piece: -costs[sharding.shards[piece].rows].sum())
-        info = ShardInfo(sharded.totals(batches, spec, planner), None, (), 0)
+        totals = sharded.totals(batches, spec, planner)
+        info = ShardInfo(totals, None, (), 0, sharded.filler_group(batches, spec))
         tasks = sharded.shard_arguments(arguments, sharding)
         return Split(tasks, planner.replicas(self.mesh), pieces, sharding, info)
 

@@ -192,7 +192,7 @@ def test_close_cancels_running_pieces_and_lets_finally_blocks_make_calls(on_ray,
             worker.notes.append("aborted")
 
     async def episode(prompt):
-        with session(engines) as one:
+        with session(engines, stateful=False) as one:
             try:
                 return await one.run.submit(hold) if column(prompt, "id") != [0] else prompt
             finally:
@@ -206,6 +206,7 @@ def test_close_cancels_running_pieces_and_lets_finally_blocks_make_calls(on_ray,
         next(stream)
         while notes().count("began") < 2:
             pass
+    engines.load(0)  # It waits for the pieces, whose cancellation may take a moment.
     assert notes() == ["aborted"] * 2 + ["began"] * 2 + ["released"] * 3
 
 

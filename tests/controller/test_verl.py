@@ -48,7 +48,7 @@ class Role(Worker):
     def identity(self, x):
         return x
 
-    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    @register(Dispatch.ONE_TO_ALL, blocking=False, overlap=True)
     async def store_and_wait(self, value):
         self.stored = len(value)
         return await self.event.wait()

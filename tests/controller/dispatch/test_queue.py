@@ -140,7 +140,7 @@ def test_a_call_whose_input_is_ready_overtakes_but_not_past_another_kind(
     first = two.queued.submit(echo, late)
     assert_rows(two.queued.submit(echo, make([1])).get(timeout=30), [1])
     between, last = two.all_to_all.submit(None), two.queued.submit(echo, make([2]))
-    with pytest.raises(TimeoutError, match="waits for earlier calls"):
+    with pytest.raises(TimeoutError, match="waits for an earlier call of Probe.all_to_all"):
         last.get(timeout=0.2)
     assert not first.done() and not between.done()
     (tmp_path / "go").touch()
