@@ -18,6 +18,7 @@ PARTS = (
     "queue",
     "stream",
     "episodes",
+    "replicas",
     "chat",
     "driver",
     "tracing",

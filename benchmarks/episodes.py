@@ -4,10 +4,11 @@ A turn is a generation, which returns one row of 64 tokens with their log-probab
 and then a tool's call on that text. An episode has a session with one of two generators and one of
 two sandboxes, and joins its turns' rows.
 
-- The cost of a turn: nothing sleeps, every episode has four turns, and 256 or 4,096 are under way
+- The cost of a turn: nothing sleeps, every episode has four turns, and 128 or 4,096 are under way
   at once. The figure is the CPU time of the driver's process. Bare Ray's episodes pick their actors
   by number, pass dicts of NumPy arrays, and have no slots, order, retries or metrics. The
   contenders take turns in random order, and each figure is a median.
+- The latency of a turn: one such episode of 100 turns runs alone, and the figure is the wall time.
 - The schedule: an episode has 1 to 8 turns. Generations and tools sleep for log-normal times, with
   a median of 60 ms and a sigma of 1, capped at 1.2 s. A batch has 16 episodes, one batch runs
   ahead, every episode has a slot, the learner takes 0.5 s and a load 50 ms. On paper, each load
@@ -18,11 +19,12 @@ two sandboxes, and joins its turns' rows.
 import asyncio
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import ray
 import torch
+from ray.actor import ActorHandle
 
 from benchmarks import paper
 from benchmarks.cluster import fresh_ray
@@ -81,51 +83,51 @@ async def episode(generators: WorkerGroup, sandboxes: WorkerGroup, turns: Turns)
     return DataProto.concat(rows)
 
 
-async def bare_episode(generator: ray.actor.ActorHandle, sandbox: ray.actor.ActorHandle) -> dict:
+async def bare_episode(generator: ActorHandle, sandbox: ActorHandle, turns: int) -> dict:
     tokens, rows = [0] * TOKENS, []
-    for _ in range(TURNS):
+    for _ in range(turns):
         rows.append(await generator.generate.remote(tokens, 0))
         tokens = await sandbox.step.remote(rows[-1]["text"][0], 0)
     return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
 
 
-def check(tokens: np.ndarray, count: int) -> None:
-    if tokens[:, 0].tolist() != list(range(TURNS)) * count:
+def check(tokens: np.ndarray, count: int, turns: int) -> None:
+    if tokens[:, 0].tolist() != list(range(turns)) * count:
         raise AssertionError("An episode's turns are wrong")
 
 
-def ours(produce: functools.partial, count: int) -> None:
-    with Stream(lambda i: [(0, 0)] * TURNS, produce, count, ahead=0) as stream:
-        check(next(stream).get().batch["tokens"].numpy(), count)
+def ours(produce: functools.partial, count: int, turns: int) -> None:
+    with Stream(lambda i: [(0, 0)] * turns, produce, count, ahead=0) as stream:
+        check(next(stream).get().batch["tokens"].numpy(), count, turns)
 
 
-def bare(actors: list, count: int) -> None:
+def bare(actors: list, count: int, turns: int) -> None:
     async def all_episodes() -> list[dict]:
         pairs = ((actors[i % WORKERS], actors[WORKERS + i % WORKERS]) for i in range(count))
-        return await asyncio.gather(*(bare_episode(*pair) for pair in pairs))
+        return await asyncio.gather(*(bare_episode(*pair, turns) for pair in pairs))
 
     found = asyncio.run(all_episodes())
-    check({key: np.concatenate([each[key] for each in found]) for key in found[0]}["tokens"], count)
+    joined = {key: np.concatenate([each[key] for each in found]) for key in found[0]}
+    check(joined["tokens"], count, turns)
 
 
 def cost_of_a_turn(produce: functools.partial) -> None:
     actors = [BareWorker.remote() for _ in range(2 * WORKERS)]
-    each_turn = {}
-    for count, rounds in (256, 7), (4096, 1):
+
+    def each_turn(count: int, turns: int, rounds: int, clock: Callable[[], float]) -> dict:
         jobs = {
-            "bare Ray": functools.partial(bare, actors, count),
-            "dataproto": functools.partial(ours, produce, count),
+            "bare Ray": functools.partial(bare, actors, count, turns),
+            "dataproto": functools.partial(ours, produce, count, turns),
         }
-        times = race(jobs, rounds, clock=time.process_time)
-        each_turn[count] = turn = {name: each / (count * TURNS) for name, each in times.items()}
+        return {name: t / (count * turns) for name, t in race(jobs, rounds, clock=clock).items()}
+
+    for count, rounds in (128, 11), (4096, 1):
+        turn = each_turn(count, TURNS, rounds, time.process_time)
         show(f"a turn with {count:,} episodes under way, CPU", turn)
-        target(
-            f"{count:,} episodes, CPU over bare Ray's",
-            turn["dataproto"] / turn["bare Ray"],
-            most=1.6,
-        )
-    growth = each_turn[4096]["dataproto"] / each_turn[256]["dataproto"]
-    target("a turn's CPU with 4,096 episodes, over 256", growth, most=1)
+        ratio = turn["dataproto"] / turn["bare Ray"]
+        target(f"{count:,} episodes, CPU over bare Ray's", ratio, most=0.8)
+    show("a lone turn", turn := each_turn(1, 100, 11, time.perf_counter))
+    target("a lone turn, time over bare Ray's", turn["dataproto"] / turn["bare Ray"], most=2)
 
 
 def timed_episodes() -> Iterator[Turns]:

@@ -119,7 +119,7 @@ def cost_of_a_piece(group: WorkerGroup, pool: ActorPool) -> None:
     }
     show("1,000 pieces that do nothing", times := race(checked(few, calls), 5))
     *pools, own = times.values()
-    target("a piece, time over ActorPool's best", own / min(pools), most=1.5)
+    target("pieces a second, over ActorPool's best", min(pools) / own, least=1.5)
     sizes = {"1,000": lambda: group.echo(few), "10,000": lambda: group.echo(many)}
     show("pieces", times := race(sizes, 2))
     target("ten times the pieces, time", times["10,000"] / times["1,000"], most=12)
