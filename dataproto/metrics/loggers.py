@@ -66,12 +66,15 @@ class JsonlLogger(Logger):
 
     JSON has no NaN or infinity, so they are the strings "NaN", "Infinity" and "-Infinity", which
     `float` reads. A line goes out in one write, so a killed run leaves whole lines.
+
+    As a part of `Checkpoints`, it gives a resumed run a log that has each step once.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a+b", buffering=0)
+        self._cut_at: int | None = None  # the size to go back to before the next line
         if self._file.seek(0, os.SEEK_END):
             self._file.seek(-1, os.SEEK_END)
             if self._file.read(1) != b"\n":
@@ -81,6 +84,9 @@ class JsonlLogger(Logger):
         """Append one line."""
         strict = {k: v if math.isfinite(v) else json.dumps(v) for k, v in metrics.items()}
         line = json.dumps({"step": step, **strict}).encode() + b"\n"
+        if self._cut_at is not None:
+            self._file.truncate(self._cut_at)
+            self._cut_at = None
         end = self._file.seek(0, os.SEEK_END)
         try:
             while line:  # A write is short only when the disk fills; the next one then raises.
@@ -92,6 +98,42 @@ class JsonlLogger(Logger):
     def close(self) -> None:
         """Close the file."""
         self._file.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the log ends, as plain data. Its lines are then on disk."""
+        os.fsync(self._file.fileno())
+        lines = [line.strip() for line in self._content()[: self._cut_at].splitlines()]
+        last = next((line for line in reversed(lines) if _step_of(line) is not None), None)
+        return {"last_line": last and last.decode(), "times": lines.count(last) if last else 0}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to a `state_dict()`: the next `log` replaces the lines that came after it.
+
+        Until then they stay, so a program that resumes only to evaluate loses none.
+        """
+        if not isinstance(state, Mapping) or state.keys() != {"last_line", "times"}:
+            raise DataProtoError(f"{state!r:.80} is not the state of a JsonlLogger.")
+        lines = self._content().splitlines(keepends=True)
+        last = (state["last_line"] or "").encode()
+        if last and (ends := [n for n, line in enumerate(lines, 1) if line.strip() == last]):
+            kept = ends[: state["times"]][-1]
+        else:  # It had no line, or has been edited since. Then the steps tell where to cut.
+            last_step, steps = _step_of(last), enumerate(map(_step_of, lines))
+            later = (n for n, s in steps if s is not None and (last_step is None or s > last_step))
+            kept = next(later, len(lines))
+        self._cut_at = sum(map(len, lines[:kept]))
+
+    def _content(self) -> bytes:
+        self._file.seek(0)
+        return self._file.readall()
+
+
+def _step_of(line: bytes) -> int | None:
+    """None for any other line, such as one that a crash has cut."""
+    try:
+        return int(json.loads(line)["step"])
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
+        return None
 
 
 class TensorBoardLogger(Logger):

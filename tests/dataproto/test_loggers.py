@@ -41,6 +41,49 @@ def test_a_write_that_does_not_fit_leaves_whole_lines(tmp_path):
     assert (tmp_path / "log.jsonl").read_text() == '{"step": 1, "a": 1.0}\n'
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text,
+        lambda text: text + '{"step": 4, "cut',
+        lambda text: "\ufeff\r\n" + text.replace("\n", "\r\n"),
+    ],
+)
+def test_a_log_goes_back_to_its_state_when_it_is_next_written(tmp_path, edit):
+    with JsonlLogger(path := tmp_path / "log.jsonl") as logger:
+        for step in 1, 2, 2:
+            logger.log({}, step)
+        state = json.loads(json.dumps(logger.state_dict()))
+        for step in 2, 1, 3:
+            logger.log({}, step)
+    path.write_text(edit(path.read_text()))
+    with JsonlLogger(path) as logger:
+        before = path.read_bytes()
+        logger.load_state_dict(state)
+        assert path.read_bytes() == before and logger.state_dict() == state
+        logger.log({}, 3), logger.log({}, 4)
+    assert [json.loads(line)["step"] for line in lines_of(path)] == [1, 2, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("steps", "kept"), [([], []), ([3, 4], []), ([1], [1]), ([1, 2, 3], [1, 2])]
+)
+def test_a_log_that_lacks_the_saved_line_is_cut_by_its_steps(tmp_path, steps, kept):
+    with JsonlLogger(tmp_path / "old") as old, JsonlLogger(tmp_path / "new") as new:
+        old.log({"loss": 1}, 2)
+        for step in steps:
+            new.log({}, step)
+        new.load_state_dict(old.state_dict())
+        new.log({}, 3)
+        with pytest.raises(DataProtoError, match="not the state of a JsonlLogger"):
+            new.load_state_dict({"best": 1})
+    assert [json.loads(line)["step"] for line in lines_of(tmp_path / "new")] == [*kept, 3]
+
+
+def lines_of(path):
+    return [line for line in path.read_text("utf-8-sig").splitlines() if line]
+
+
 def test_tensorboard_reads_the_values_back(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
