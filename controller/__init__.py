@@ -3,6 +3,7 @@
 The names here are the public interface; the modules behind them are private.
 """
 
+from controller.checkpoints import Checkpoints
 from controller.dispatch.mode import Execute
 from controller.errors import (
     ResourceError,
@@ -33,6 +34,7 @@ from controller.weights import Weights
 from controller.worker import Worker
 
 __all__ = [
+    "Checkpoints",
     "DataProtoFuture",
     "Dispatch",
     "Execute",

@@ -15,6 +15,7 @@ from controller.dispatch.lists import AllToAll, ByRank, OneToAll, Unnamed
 from controller.dispatch.mode import Execute, Mode
 from controller.dispatch.queue import Fallback, Queue
 from controller.dispatch.rows import RowsToBatch, RowsToList
+from controller.dispatch.state import LiveState
 from controller.dispatch.weights import JoinWeights
 from controller.method import checked_options
 from controller.signatures import (
@@ -46,6 +47,8 @@ class Dispatch:
     """`DP_COMPUTE` if every argument is a list with an item for each rank; else `ONE_TO_ALL`."""
     WEIGHTS: Final = JoinWeights()
     """Every rank gets the arguments and returns its part of a model. The result is a `Weights`."""
+    STATE: Final = LiveState()
+    """Each rank returns its live objects by name, for `Checkpoints` to save and to load into."""
 
     @staticmethod
     def mesh(name: str) -> RowsToBatch:

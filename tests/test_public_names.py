@@ -47,7 +47,7 @@ def test_every_error_class_is_exported(package):
         if isinstance(node, ast.ClassDef)
         and any(re.search("(Error|Exception|Warning)$", ast.unparse(base)) for base in node.bases)
     }
-    always_caught = {"NeedsPickleError", "NodeLost", "_CancelledAtTimeout"}
+    always_caught = {"Damaged", "NeedsPickleError", "NodeLost", "_CancelledAtTimeout"}
     caught_as_its_base = {"RequestError"}  # a DataProtoError with an HTTP status
     assert defined and defined - always_caught - caught_as_its_base <= set(package.__all__)
 

@@ -83,17 +83,15 @@ def _family(names: list[str], sources: list[_Source], method: str) -> Family:
         if (item.shape, item.dtype) != (shape, dtype):
             problem = (
                 f"is {shape} of {dtype} on rank {first.rank}, but {item.shape} of {item.dtype} "
-                f"on rank {rank}. {_WRAP_SHARDS}"
+                f"on rank {rank}. {WRAP_SHARDS}"
             )
             refuse(names[0], problem, first, source)
         if item.chunk is not None and (kept := stored.setdefault(item.box, source)) is not source:
             differs = np.flatnonzero(kept.fingerprints() != source.fingerprints())
             if len(differs):
-                problem = (
-                    f"has other values on rank {rank} than on rank {kept.rank}. {_WRAP_SHARDS}"
-                )
+                problem = f"has other values on rank {rank} than on rank {kept.rank}. {WRAP_SHARDS}"
                 refuse(names[differs[0]], problem, kept, source)
-    if gap := _not_held_once(shape, stored):
+    if gap := not_held_once(shape, stored):
         element, count = gap
         problem = (
             f"is sharded in several ways: {count} shards hold element {element}. Shard it alike on "
@@ -110,7 +108,7 @@ def _family(names: list[str], sources: list[_Source], method: str) -> Family:
     return Family(names, shape, dtype, boxes)
 
 
-def _not_held_once(shape: Shape, boxes: Iterable[Box]) -> tuple[list[int], int] | None:
+def not_held_once(shape: Shape, boxes: Iterable[Box]) -> tuple[list[int], int] | None:
     """An element that is not in exactly one box, and in how many it is."""
     boxes, edges = list(boxes), []
     for dim, size in enumerate(shape):
@@ -125,7 +123,7 @@ def _not_held_once(shape: Shape, boxes: Iterable[Box]) -> tuple[list[int], int] 
     return [list(at)[index] for at, index in zip(edges, cell)], int(counts[tuple(cell)])
 
 
-_WRAP_SHARDS = (
+WRAP_SHARDS = (
     "A plain tensor stands for the whole. If each rank has a shard, as in Megatron, wrap it with "
     "DTensor.from_local. If these are different tensors, give them different names."
 )

@@ -21,11 +21,11 @@ def copies_in(state: Mapping[str, Any], module: nn.Module) -> list[str]:
 
     Those are its extra state, and whatever a hook has made. Only `load_state_dict` can set them.
     """
-    own = {_memory_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    own = {memory_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
     return [
         name
         for name, value in state.items()
-        if is_extra_state(name) or (isinstance(value, Tensor) and _memory_of(value) not in own)
+        if is_extra_state(name) or (isinstance(value, Tensor) and memory_of(value) not in own)
     ]
 
 
@@ -66,7 +66,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _memory_of(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     """What a tensor and its views have in common."""
     local = local_of(tensor)
     return local.untyped_storage()._cdata if local.layout is torch.strided else id(local)
