@@ -13,6 +13,7 @@ PARTS = (
     "step",
     "weights",
     "sharded_weights",
+    "checkpoints",
     "hosts",
     "balance",
     "queue",
