@@ -10,7 +10,6 @@ It needs the extra `chat`, and `pip install openai`.
 import argparse
 import functools
 import json
-import shutil
 import ssl
 import tempfile
 from contextlib import contextmanager
@@ -20,12 +19,10 @@ import openai
 import tokenizers
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
-from controller import Dispatch, Stream, Worker, WorkerGroup, register, session
+from controller import Checkpoints, Dispatch, Stream, Worker, WorkerGroup, register, session
 from controller.chat import PADDING, Chat, Gateway
 from dataproto import DataProto, MetricAccumulator
 
@@ -118,7 +115,7 @@ class Generator(Worker):
 
     @register(Dispatch.ONE_TO_ALL, replay=True)
     def load(self, weights):
-        weights.load_into(self.model.state_dict())
+        weights.load_into(self.model)
 
 
 class Learner(Worker):
@@ -153,18 +150,9 @@ class Learner(Worker):
     def weights(self):
         return self.model.state_dict()  # this rank's shards
 
-    @register(Dispatch.ONE_TO_ALL)
-    def save(self, folder):
-        model, optimizer = get_state_dict(self.model, self.optimizer)
-        dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
-
-    @register(Dispatch.ONE_TO_ALL)
-    def load(self, folder):
-        model, optimizer = get_state_dict(self.model, self.optimizer)
-        dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
-        set_state_dict(
-            self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer
-        )
+    @register(Dispatch.STATE)
+    def state(self):
+        return {"model": self.model, "optimizer": self.optimizer}
 
 
 def client_of(endpoint):
@@ -195,41 +183,23 @@ def add_advantages(batch):
     batch.batch["advantage"] = advantage.flatten()[game_of_row]
 
 
-def save(run, step, learner, stream):
-    """A checkpoint gets its name only when it is whole, and only then do older ones go."""
-    older, partial = list(run.glob("step-*")), run / "partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    learner.save(partial / "learner")
-    stream.save(partial / "stream")
-    partial.rename(run / f"step-{step}")
-    for folder in older:
-        shutil.rmtree(folder)
-
-
-def resume(run, learner, stream):
-    """Load the last checkpoint, if there is one. Returns its step."""
-    step = max((int(each.name.removeprefix("step-")) for each in run.glob("step-*")), default=0)
-    if step:
-        learner.load(run / f"step-{step}" / "learner")
-        stream.load(run / f"step-{step}" / "stream")
-    return step
-
-
 def train(generators, learner, episode, options):
     """Yields each step's metrics. The next batch is played while this one is learned from."""
+
+    def sync():
+        return generators.load.submit(learner.weights.submit())  # after the games under way
+
     interval = MetricAccumulator()
-    with Stream(lambda game: game, episode, BATCH, pad_values=PADDING, retries=2) as stream:
-        done = resume(options.run, learner, stream)
-        generators.load(learner.weights.submit())
-        for step in range(done + 1, options.steps + 1):
+    with Stream(lambda n: n, episode, BATCH, sync=sync, pad_values=PADDING, retries=2) as stream:
+        checkpoints = Checkpoints(options.run, learner=learner.state, stream=stream)
+        for step in range(checkpoints.resume() + 1, options.steps + 1):
             batch = next(stream).get()
             add_advantages(batch)
             for _ in range(EPOCHS):
                 interval.add(learner.update(batch).metrics)
-            generators.load.submit(learner.weights.submit())  # after the games under way
             yield {"step": step, **interval.flush()}
             if step % options.save_every == 0:
-                save(options.run, step, learner, stream)
+                checkpoints.save(step)
 
 
 @contextmanager
@@ -240,8 +210,9 @@ def start(options, generator=Generator, **settings):
         model = options.model or make_llama(scratch, options.seed)
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         meeting_place = Path(scratch, "store").as_uri()
+        copies = {"size": 1, "replicas": options.generators}  # Each fails alone.
         with (
-            group(generator, options.generators, args=[model], **settings) as generators,
+            group(generator, **copies, args=[model], **settings) as generators,
             group(Sandbox, 2) as sandboxes,
             group(Learner, options.learners, args=[model, options.lr, meeting_place]) as learner,
             Gateway() as gateway,
@@ -253,7 +224,7 @@ def start(options, generator=Generator, **settings):
 
 
 parser = argparse.ArgumentParser()
-parser.add_argument("run", type=lambda text: Path(text).resolve(), help="a folder for checkpoints")
+parser.add_argument("run", help="a folder for checkpoints")
 parser.add_argument("--model", help="a chat model with Llama's layout, in place of the small one")
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--save-every", type=int, default=10)

@@ -8,17 +8,14 @@ fails if it splits a seeded prompt, so give it a `max_num_batched_tokens` that h
 """
 
 import json
-import os
 import tempfile
 import uuid
-from contextlib import contextmanager
 
 from agent import parser, start, train
 from safetensors.torch import save_file
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.exceptions import EngineDeadError
 
 from controller import Dispatch, Worker, register
 
@@ -30,16 +27,12 @@ DEFAULTS = {
 }
 
 
-@contextmanager
-def exiting_with_the_engine():
-    """The engine is a child process. A worker that exits with it is replaced at once."""
-    try:
-        yield
-    except EngineDeadError:
-        os._exit(1)
-
-
 class VllmGenerator(Worker):
+    """One replica. If its engine's process dies, its `load` raises, and so it is replaced.
+
+    Until then other replicas take its requests. With none, the run raises and has to be resumed.
+    """
+
     def __init__(self, model, **settings):
         arguments = AsyncEngineArgs(model, **(DEFAULTS | settings))
         self.engine = AsyncLLM.from_engine_args(arguments)
@@ -54,16 +47,15 @@ class VllmGenerator(Worker):
         sampling = SamplingParams(
             seed=seed, max_tokens=max_tokens, stop=stop, logprobs=0, detokenize=bool(stop)
         )
-        with exiting_with_the_engine():
-            async for output in self.engine.generate(prompt, sampling, request_id):
-                [reply] = output.outputs
+        async for output in self.engine.generate(prompt, sampling, request_id):
+            [reply] = output.outputs
         log_probs = [top[token].logprob for token, top in zip(reply.token_ids, reply.logprobs)]
         return list(reply.token_ids), log_probs
 
     @register(Dispatch.ONE_TO_ALL, replay=True)
     async def load(self, weights):
         """The tensors reach the engine's process as files, so this one never holds them all."""
-        with tempfile.TemporaryDirectory() as folder, exiting_with_the_engine():
+        with tempfile.TemporaryDirectory() as folder:
             for name, tensor in weights.items():
                 save_file({name: tensor}, f"{folder}/{name}.safetensors")
             await self.engine.pause_generation(mode="wait", clear_cache=True)  # of the old weights

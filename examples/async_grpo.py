@@ -1,13 +1,17 @@
-"""Asynchronous GRPO for a policy of one logit: `python examples/async_grpo.py [ray|local]`."""
+"""Asynchronous GRPO for a policy of one logit.
+
+python examples/async_grpo.py [ray|local] [FOLDER]  # With a folder, a stopped run resumes.
+"""
 
 import asyncio
 import json
 import random
 import sys
+import tempfile
 
 import torch
 
-from controller import Dispatch, Stream, Worker, WorkerGroup, register
+from controller import Checkpoints, Dispatch, Stream, Worker, WorkerGroup, register
 from dataproto import DataProto, reduce_metrics
 
 
@@ -19,7 +23,6 @@ class Generator(Worker):
         await asyncio.sleep(random.lognormvariate(-5, 1))  # A few answers take far longer.
         return DataProto({"answer": torch.rand(8) < self.logit.sigmoid()})  # a group of eight
 
-    # A replacement worker repeats only the last call, so all the weights go in one.
     @register(Dispatch.ONE_TO_ALL, replay=True)
     def load(self, weights):
         self.logit = weights["logit"]
@@ -35,22 +38,31 @@ class Verifier(Worker):
 
 
 class Learner(Worker):
-    logit = Generator.logit
+    def __init__(self):
+        self.logit = torch.tensor(-1.0)
 
     @register(Dispatch.DP_COMPUTE_PROTO)
     def update(self, data):
         slope = data.batch["answer"].float() - self.logit.sigmoid()  # of the log-probability
-        self.logit = self.logit + 2 * (data.batch["advantage"] * slope).mean()
+        self.logit += 2 * (data.batch["advantage"] * slope).mean()
         return DataProto(metrics={"max_staleness": data.batch["staleness"].max()})
 
     @register(Dispatch.WEIGHTS)
     def weights(self):
         return {"logit": self.logit}
 
+    @register(Dispatch.STATE)
+    def state(self):
+        return {"logit": self.logit}
+
 
 def rollout(prompt):
     answers = generator.generate.submit(prompt)
     return answers.union(verifier.score.submit(answers))
+
+
+def sync():
+    return generator.load.submit(learner.weights.submit())
 
 
 def has_signal(group):
@@ -63,10 +75,14 @@ with (
     WorkerGroup(Generator, 2, backend=backend) as generator,
     WorkerGroup(Verifier, 2, backend=backend) as verifier,
     WorkerGroup(Learner, 1, backend=backend) as learner,
-    Stream(prompts.get, rollout, 8, ahead=1, max_staleness=2, keep=has_signal) as stream,
+    Stream(prompts.get, rollout, 8, max_staleness=2, sync=sync, keep=has_signal) as stream,
+    tempfile.TemporaryDirectory() as scratch,
 ):
-    for batch in stream:  # a future: the rows go from worker to worker
+    folder = sys.argv[2] if sys.argv[2:] else scratch
+    checkpoints = Checkpoints(folder, learner=learner.state, stream=stream)
+    for step, batch in enumerate(stream, start=checkpoints.resume() + 1):
+        # A batch is a future: its rows go from worker to worker.
         metrics = batch.get_metrics().merge(learner.update.submit(batch).get_metrics())
-        loaded = generator.load.submit(learner.weights.submit())
-        print(json.dumps(reduce_metrics(metrics)))
-    loaded.get()  # before the groups close
+        print(json.dumps({"step": step, **reduce_metrics(metrics)}))
+        if step % 5 == 0:
+            checkpoints.save(step)

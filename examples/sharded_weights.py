@@ -11,12 +11,10 @@ import argparse
 import tempfile
 
 import torch
-import torch.distributed.checkpoint as dcp
 from fsdp import VOCABULARY, Learner, join_mesh, make_batch, make_model, start
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from controller import Dispatch, Worker, register
+from controller import Checkpoints, Dispatch, Worker, register
 
 TOKENS = torch.arange(VOCABULARY)
 
@@ -35,24 +33,9 @@ class SharingLearner(Learner):
     def logits(self, tokens):
         return self.model(tokens.to(self.device))
 
-    @register(Dispatch.ONE_TO_ALL)
-    def save(self, folder):
-        """Each rank writes its own shards. On several nodes, the folder must be a shared one."""
-        dcp.save(self.training_state(), checkpoint_id=folder)
-
-    @register(Dispatch.ONE_TO_ALL)
-    def resume(self, folder):
-        dcp.load(state := self.training_state(), checkpoint_id=folder)
-        set_state_dict(
-            self.model,
-            self.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-        )
-
-    def training_state(self):
-        model, optimizer = get_state_dict(self.model, self.optimizer)
-        return {"model": model, "optimizer": optimizer}
+    @register(Dispatch.STATE)
+    def state(self):
+        return {"model": self.model, "optimizer": self.optimizer}
 
 
 class Generator(Worker):
@@ -86,9 +69,9 @@ def main(learners, generators, resumed_learners, use_gpus=False):
     with tempfile.TemporaryDirectory() as folder, start(Generator, generators, use_gpus) as group:
         with start(SharingLearner, learners, use_gpus) as learner:
             logits = list(train(learner, group, steps=(1, 2, 3)))
-            learner.save(folder)
+            Checkpoints(folder, learner=learner.state).save(3)
         with start(SharingLearner, resumed_learners, use_gpus) as learner:
-            learner.resume(folder)
+            Checkpoints(folder, learner=learner.state).resume()
             return logits + list(train(learner, group, steps=(4, 5, 6)))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from controller import Dispatch, WorkerDiedError, register
+from controller import Checkpoints, Dispatch, WorkerDiedError, register
 from dataproto import DataProto
 
 HIGHER, LOWER, GUESS = 8, 9, 7  # tokens; a digit is its own
@@ -144,13 +144,12 @@ def test_the_sharded_learner_takes_the_steps_of_one_process(agent, run, tmp_path
 
 
 @pytest.mark.ray
-def test_a_resumed_run_is_the_same_and_ignores_half_a_checkpoint(agent, groups, run):
+def test_a_resumed_run_is_the_same(agent, groups, run):
     log, _, weights, folder = run
     stopped = folder / "stopped"
-    shutil.copytree(folder / "whole/step-4/learner", stopped / "partial/learner")
     assert [untimed(each) for each in agent.train(*groups, options(agent, stopped))] == log[2:]
     torch.testing.assert_close(dict(groups[1].weights()), weights[-1], rtol=0, atol=0)
-    assert [each.name for each in stopped.iterdir()] == ["step-4"]
+    assert Checkpoints(stopped).steps == [2, 4]
 
 
 @pytest.mark.ray

@@ -12,15 +12,19 @@ from dataproto import reduce_metrics
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_async_example_learns_within_its_staleness_bound(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["async_grpo.py", "local"])
-    runpy.run_path(str(EXAMPLES / "async_grpo.py"))
-    log = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+def test_the_async_example_learns_within_its_staleness_bound(monkeypatch, capsys, tmp_path):
+    def run():
+        runpy.run_path(str(EXAMPLES / "async_grpo.py"))
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    monkeypatch.setattr("sys.argv", ["async_grpo.py", "local", str(tmp_path)])
+    log = run()
     # The example draws unseeded numbers, so each margin is many standard deviations.
     assert log[0]["reward"] < 0.55 < 0.7 < max(row["reward"] for row in log)
     assert max(row["max_staleness"] for row in log) in (1, 2)
     assert sum(row["stream/rejected"] for row in log) > 0
     assert sum(row.get("queue/retries", 0) for row in log) > 0
+    assert all(row["step"] > len(log) // 5 * 5 >= 5 and row["reward"] > 0.55 for row in run())
 
 
 def check_fsdp_against_one_process(workers, use_gpus):
