@@ -15,6 +15,7 @@ On a rank:
 - `saving`, `loading`: the phases.
 - `records`: the rank's own file, which has all but the tensors.
 - `shards`: the tensors, through `torch.distributed.checkpoint`.
+- `gradients`: which of them are part of the state.
 - `random_state`: the process's random generators.
 
 On both, `checksums`.

@@ -1,7 +1,7 @@
 """A rank's live objects as *entries*: values whose names are the same in any sharding.
 
-A module has an entry for each key of its `state_dict`, and an optimizer has one for each parameter.
-So pipeline stages can be cut anew. Any other object is one entry.
+A module has an entry for each key of its `state_dict` and for each gradient, and an optimizer has
+one for each parameter. So pipeline stages can be cut anew. Any other object is one entry.
 """
 
 import re
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from controller.checkpoints.gradients import unused_gradient, watch_optimizers
 from controller.transport.weights.geometry import PLAIN, local_of
 from controller.transport.weights.targets import is_extra_state, memory_of
 from dataproto import DataProtoError
@@ -43,7 +44,7 @@ class Entry(NamedTuple):
     value: Any
     kind: Kind
     tensors: dict[Key, Tensor]  # those in the value that are stored as shards
-    parameter: Tensor | None = None  # if the value is an optimizer's state for one
+    parameter: Tensor | None = None  # if the value is its gradient, or an optimizer's state for it
 
 
 class Entries(dict[Key, Entry]):
@@ -96,8 +97,7 @@ class Entries(dict[Key, Entry]):
             )
         is_parameter = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         self._add((name,), tensor, Kind.PARAMETER if is_parameter else Kind.TENSOR)
-        self._parameter_names.setdefault(id(tensor), name)
-        self._loaders.append(lambda values: setattr(tensor, "grad", None))
+        self._add_parameter(name, tensor)
 
     def _add_module(self, name: str, module: nn.Module) -> None:
         state = module.state_dict()  # FSDP2 puts the shards back in place when it is asked for it.
@@ -107,18 +107,23 @@ class Entries(dict[Key, Entry]):
         for each, key in keys.items():
             kind = Kind.BUFFER if key[1] in buffers else Kind.PARAMETER
             self._add(key, state[each], Kind.OTHER if is_extra_state(each) else kind)
-        for each, parameter in module.named_parameters():
-            self._parameter_names.setdefault(id(parameter), f"{name}.{plain(each)}")
 
         def load(values: Mapping[Key, Any]) -> None:
             state.update({each: values[key] for each, key in keys.items()})
             module.load_state_dict(state)  # for extra state, and for what a hook has copied
-            module.zero_grad()
 
         self._loaders.append(load)
+        for each, parameter in module.named_parameters(remove_duplicate=False):
+            self._add_parameter(f"{name}.{plain(each)}", parameter)
+
+    def _add_parameter(self, name: str, parameter: Tensor) -> None:
+        self._parameter_names.setdefault(id(parameter), name)
+        self._add(key := ("gradient-of", name), unused_gradient(parameter), Kind.OTHER, parameter)
+        self._loaders.append(lambda values: setattr(parameter, "grad", values[key]))
 
     def _add_optimizer(self, name: str, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """torch's own `get_state_dict` would step an optimizer that has not stepped yet."""
+        watch_optimizers()
         by_number, groups = dict(state["state"]), state["param_groups"]
         members: dict[int, tuple[Key, Tensor]] = {}
         for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):

@@ -94,7 +94,8 @@ class _RanksPart(Part):
         shares = [{n: files[n] for n in names[rank :: self.size]} for rank in range(self.size)]
         self._ask(loading.verify, self._each(folder), self._each(saved.manifest), shares)
         checked = self._ask(loading.check, self._each(folder), self._each(contents))
-        if extra := sorted(contents.versions.keys() - {n for each in checked for n in each.names}):
+        held = {name for each in checked for name in each.names}
+        if extra := [name for name in contents.versions if name not in held]:
             raise DataProtoError(
                 f"The checkpoint also has {extra[0]!r}, which would be lost. Return the objects "
                 "that were saved, under the same names."

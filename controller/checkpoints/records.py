@@ -24,7 +24,7 @@ class TensorRecord(NamedTuple):
     box: Box  # the elements that the rank held
     device_type: str
     is_distributed: bool  # It was a `DTensor`.
-    follows_parameter: bool  # It is an optimizer's, and is sharded whenever its parameter is.
+    follows_parameter: bool  # It is sharded whenever its entry's parameter is.
 
 
 class Record(NamedTuple):

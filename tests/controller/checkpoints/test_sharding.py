@@ -41,7 +41,7 @@ def group(tmp_path_factory):
         yield group
 
 
-def build(worker, style, seed, optimizer=torch.optim.AdamW):
+def build(worker, style, seed):
     """With a width of 6 and 3 outputs, shards are uneven, and some are empty."""
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import parallel
@@ -55,7 +55,7 @@ def build(worker, style, seed, optimizer=torch.optim.AdamW):
         fully_shard(model, mesh=meshes[style]).set_force_sum_reduction_for_comms(True)
     if style == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
-    worker.objects = objects_of(model, optimizer)
+    worker.objects = objects_of(model, torch.optim.AdamW)
 
 
 @pytest.mark.ray
@@ -108,6 +108,22 @@ def test_an_unsharded_model_resumes_with_no_collective(group, tmp_path):
     checkpoints.resume(), checkpoints.save(1)
     assert group.run(collectives) == [[]] * 4
     torch.testing.assert_close(group.run(look), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.ray
+def test_a_step_that_is_half_done_goes_on_in_another_sharding(group, tmp_path):
+    def backward(worker):
+        worker.objects["model"](torch.ones(1, 5)).cumsum(1).sin().sum().backward()
+
+    def finish(worker):
+        backward(worker), worker.objects["optimizer"].step()
+        return train(worker, 2)
+
+    plain, checkpoints = Holder(learner()), Checkpoints(tmp_path, g=group.state)
+    train(plain), backward(plain)
+    group.run(build, "fsdp", 0), group.run(train), group.run(backward)
+    checkpoints.save(1), group.run(build, "hsdp", 1), checkpoints.resume()
+    assert group.run(finish) == [pytest.approx(finish(plain), rel=1e-4)] * 4
 
 
 def spread(whole, mesh):

@@ -94,6 +94,26 @@ def test_an_optimizer_gets_just_the_entries_that_were_saved(tmp_path):
         assert group.run(entries) == [[]]
 
 
+def test_gradients_are_saved_only_until_an_optimizer_has_used_them(tmp_path):
+    def make(worker):
+        weight = torch.zeros(2, requires_grad=True)
+        return {"weight": weight, "optimizer": torch.optim.SGD([weight], lr=1)}
+
+    def backward(worker):
+        worker.objects["weight"].sum().backward()
+
+    def step(worker):
+        worker.objects["optimizer"].step()
+        return worker.objects["weight"].tolist()
+
+    with holders(2, make) as group:
+        (checkpoints := Checkpoints(tmp_path, group=group.state)).resume()
+        group.run(backward), group.run(step), checkpoints.save(1)
+        assert "gradient-of" not in converted(tmp_path / "step-1/group")
+        group.run(backward), checkpoints.save(1)
+    assert resumed(tmp_path, 3, make, lambda w: backward(w) or step(w)) == [[-4, -4]] * 3
+
+
 def test_fp32_moments_of_a_bf16_model_keep_their_precision(tmp_path):
     def make(worker):
         weight = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
