@@ -18,6 +18,7 @@ nav:
       - weights.md
       - streams.md
       - episodes.md
+      - checkpoints.md
       - agents.md
       - clusters.md
       - errors.md
