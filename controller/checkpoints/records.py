@@ -15,7 +15,7 @@ from controller.checkpoints.entries import Entry, Key, name_of
 from controller.transport.weights.geometry import Box, Shape
 from dataproto import DataProtoError, transit
 
-_PROTOCOL = 5
+_PROTOCOL = 4  # With 5, NumPy 1.26.1 cannot read the arrays of NumPy 2.
 
 
 class TensorRecord(NamedTuple):

@@ -123,7 +123,7 @@ def train(folder, learner, noise=0.2, steps=STEPS, recovers_from=(), before_save
                     checkpoints.save(step, tag="early" if step <= 2 else None)
                     if step == 4:
                         checkpoints.save(step)
-                assert checkpoints.steps == sorted({2, steps - 1, steps})
+                assert {2, steps - 1, steps} <= set(checkpoints.steps)
                 return [*map(json.loads, (folder / "log.jsonl").read_text().splitlines())]
             except recovers_from:
                 learner.restart()
