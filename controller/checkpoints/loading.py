@@ -47,7 +47,7 @@ def check(rank: Rank, folder: Path, contents: Contents) -> Checked:
     loader.entries.check_liveness(rank)
     for key in loader.entries:
         loader.check(key)
-    return Checked([*map(name_of, loader.entries)], loader.is_as_saved())
+    return Checked([*map(name_of, loader.entries)], loader.is_as_saved)
 
 
 def load(rank: Rank, folder: Path, contents: Contents, step: int, is_as_saved: bool) -> None:
@@ -66,6 +66,7 @@ class _Loader:
         self._rank, self._folder, self._contents = rank, folder, contents
         self.file_of = functools.cache(functools.partial(RankFile.read, folder))
 
+    @functools.cached_property
     def is_as_saved(self) -> bool:
         in_place = [key for key, entry in self.entries.items() if entry.kind is not Kind.OTHER]
         return self._rank.world_size == self._contents.ranks and all(map(self._own, in_place))
@@ -87,8 +88,8 @@ class _Loader:
         if not self._own(key) and entry.kind is not Kind.BUFFER and self._differs_by_rank(key):
             raise DataProtoError(
                 f"{name!r} differed between the {self._contents.ranks} ranks that saved it, so it "
-                "can only go back to the same ranks. Resume with those. To be free of them, keep "
-                "such state on the driver, or in a DTensor."
+                "can only go back to the same ranks and shards. Resume with those. To be free of "
+                "them, keep such state on the driver, or in a DTensor."
             )
         if entry.kind is not Kind.OTHER:
             _check_fit(name, entry.value, record.tensors.get(key))
@@ -135,12 +136,10 @@ class _Loader:
             return None
         if (record := self.file_of(self._rank.number).records.get(key)) is None:
             return None
-        entry = self.entries[key]
+        if (entry := self.entries[key]).parameter is not None:
+            return record if self.is_as_saved else None
         for path, saved in record.tensors.items():
-            live = entry.tensors.get(path)
-            if saved.follows_parameter and entry.parameter is not None:
-                live = entry.parameter
-            if live is not None and live.shape == saved.shape:
+            if (live := entry.tensors.get(path)) is not None and live.shape == saved.shape:
                 if self._layouts.of(name_of(path), live)[1].box != saved.box:
                     return None
         return record

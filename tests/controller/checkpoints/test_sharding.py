@@ -126,6 +126,23 @@ def test_a_step_that_is_half_done_goes_on_in_another_sharding(group, tmp_path):
     assert group.run(finish) == [pytest.approx(finish(plain), rel=1e-4)] * 4
 
 
+@pytest.mark.ray
+def test_an_optimizers_plain_shards_need_the_same_sharding(group, tmp_path):
+    """Some optimizers keep a plain tensor for just the elements of their own rank."""
+
+    def own_state(worker):
+        return worker.objects["optimizer"].state[worker.objects["model"][0].weight]
+
+    checkpoints = Checkpoints(tmp_path, learner=group.state)
+    group.run(build, "fsdp", 0)
+    group.run(lambda w: own_state(w).update(step=torch.tensor(1.0), local=torch.tensor([w.rank])))
+    checkpoints.save(1), group.run(build, "fsdp", 1), checkpoints.resume()
+    assert group.run(lambda worker: own_state(worker)["local"].item()) == [0, 1, 2, 3]
+    group.run(build, "hsdp", 1)
+    with pytest.raises(DataProtoError, match="model.0.weight' differed between the 4 ranks"):
+        checkpoints.resume()
+
+
 def spread(whole, mesh):
     from torch.distributed.tensor import Shard, distribute_tensor
 
