@@ -24,6 +24,7 @@ Span = tuple[int, int, int]
 PadValues = Mapping[columns.Key, Any]
 
 _BYTES_A_SPAN = 1024  # Copying this much takes about as long as setting a copy up.
+_SMALL_BYTES = 1 << 20  # Below this, a join is quicker than NumPy, which has larger pages above it.
 
 
 def encode(column: Any) -> Encoded:
@@ -111,11 +112,14 @@ def key_of(column: Column) -> columns.Key:
 def _gather_flat(parts: Sequence[Encoded], spans: Sequence[Span]) -> Encoded:
     tag, dtype, shape, _ = parts[0]
     rows = sum([stop - start for _, start, stop in spans])
-    memory = [np.frombuffer(part[3], np.uint8) for part in parts]
-    width = max(len(flat) // max(part[2][0], 1) for flat, part in zip(memory, parts))
+    memory = [pickle.PickleBuffer(part[3]).raw() for part in parts]
+    width = max([len(flat) // (part[2][0] or 1) for flat, part in zip(memory, parts)])
+    gathered: Any
     if len(spans) == 1:
         ((part, start, stop),) = spans
         gathered = memory[part][start * width : stop * width]
+    elif rows * width < _SMALL_BYTES and len(spans) <= len(parts):
+        gathered = bytearray().join([memory[part][a * width : b * width] for part, a, b in spans])
     elif width and sum(map(len, memory)) < _BYTES_A_SPAN * len(spans):
         firsts = np.cumsum([0, *(part[2][0] for part in parts)])
         numbers, starts, stops = np.array(spans).T
@@ -123,7 +127,7 @@ def _gather_flat(parts: Sequence[Encoded], spans: Sequence[Span]) -> Encoded:
         gathered = np.concatenate(memory).reshape(-1, width).take(wanted, axis=0).reshape(-1)
     else:
         gathered = np.concatenate([memory[part][a * width : b * width] for part, a, b in spans])
-    return tag, dtype, (rows, *shape[1:]), pickle.PickleBuffer(gathered.data)
+    return tag, dtype, (rows, *shape[1:]), pickle.PickleBuffer(gathered)
 
 
 def _gather_jagged(parts: Sequence[Encoded], spans: Sequence[Span]) -> Encoded:

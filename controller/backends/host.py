@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from controller.backends import stacks
 from controller.backends.worker_loop import WorkerLoop
 from controller.transport.inbox import Inbox
-from controller.transport.messages import Cause, Envelope, Failure, Reply, Timing
+from controller.transport.messages import Cause, Envelope, Failure, Header, Reply, Timing
 from controller.transport.packet import Packed, detached, pack, size_of
 from controller.transport.reads import LastGathered
 from controller.worker import Worker
@@ -168,8 +168,8 @@ class Host:
         header, body = inbox.answer(result if envelope.is_collected else None)
         timing = _timing(inbox, start, body)
         if isinstance(body, bytes):
-            return Served(b"", self._packed(Reply(header, body, timing=timing), start))
-        return Served(body, self._packed(Reply(header, timing=timing), start))
+            return Served(b"", self._reply(header, body, timing, start))
+        return Served(body, self._reply(header, None, timing, start))
 
     def _failure(self, inbox: Inbox | None, error: BaseException, start: float) -> Served:
         cause, summary, packed = Cause.TIMED_OUT, str(error), None
@@ -181,14 +181,14 @@ class Host:
         text = "".join(traceback.format_exception(error))
         failure = Failure(cause, summary, text, packed, bool(inbox and inbox.written()))
         timing = None if inbox is None else _timing(inbox, start, b"")
-        return Served(b"", self._packed(Reply(failure, timing=timing), start), has_failed=True)
+        return Served(b"", self._reply(failure, None, timing, start), has_failed=True)
 
-    def _packed(self, reply: Reply, start: float) -> Packed:
-        in_process_group = (
-            dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        )
-        facts = in_process_group, self.has_stepped, time.time() - start
-        return pack((reply.result, reply.small_body, *facts, reply.timing))
+    def _reply(
+        self, result: Header | Failure, body: bytes | None, timing: Timing | None, start: float
+    ) -> Packed:
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        seconds = time.time() - start
+        return Reply(result, body, has_peers, self.has_stepped, seconds, timing).packed()
 
 
 # On the local backend, the host whose turn it is. On Ray, the one host of the process.

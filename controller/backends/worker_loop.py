@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Coroutine, Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 
@@ -14,22 +14,18 @@ from controller.control.loop import LoopThread
 from controller.control.thread import as_timeout
 from dataproto import DataProtoError
 
-_DEVICES = ("cpu", "cuda")
+# What torch keeps for each thread: inference mode, grad mode, and the dtype of autocast on the CPU
+# and on CUDA, or False. It is read twice at each step of a task, so it is a plain tuple.
+_Modes = tuple[bool, bool, Any, Any]
 
 
-class _Modes(NamedTuple):
-    """What torch keeps for each thread."""
-
-    inference: bool
-    grad: bool
-    autocast: tuple[torch.dtype | None, ...]  # for each of `_DEVICES`
-
-    @classmethod
-    def now(cls) -> Self:
-        dtypes = [
-            torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in _DEVICES
-        ]
-        return cls(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), tuple(dtypes))
+def _modes_now() -> _Modes:
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
 
 
 class _WithOwnModes(Coroutine[Any, Any, Any]):
@@ -39,10 +35,11 @@ class _WithOwnModes(Coroutine[Any, Any, Any]):
     """
 
     __slots__ = ("_coroutine", "_first", "_guard", "_own")
+    _guard: list[torch.inference_mode]
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._coroutine, self._own = coroutine, _Modes.now()
-        self._first, self._guard = self._own, list[torch.inference_mode]()
+        self._coroutine, self._own = coroutine, _modes_now()
+        self._first, self._guard = self._own, []
 
     def send(self, value: Any) -> Any:
         return self._step(self._coroutine.send, value)
@@ -60,30 +57,31 @@ class _WithOwnModes(Coroutine[Any, Any, Any]):
         return getattr(self._coroutine, name)
 
     def _step(self, resume: Callable[..., Any], *args: Any) -> Any:
-        if (outer := _Modes.now()) != self._own:
+        if (outer := _modes_now()) != self._own:
             self._switch(self._own)
         has_ended = True
         try:
             awaited, has_ended = resume(*args), False
             return awaited
         finally:
-            self._own = _Modes.now()
+            self._own = _modes_now()
             if self._own != outer and not (has_ended and self._own != self._first):
                 self._switch(outer)
 
     def _switch(self, modes: _Modes) -> None:
+        inference, grad, *autocast = modes
         # Inference mode has no setter. But leaving a guard restores all that entering it found.
-        if modes.inference != torch.is_inference_mode_enabled():
+        if inference != torch.is_inference_mode_enabled():
             if self._guard:
                 self._guard.pop().__exit__(None, None, None)
             else:
-                self._guard.append(torch.inference_mode(modes.inference))
+                self._guard.append(torch.inference_mode(inference))
                 self._guard[0].__enter__()
-        torch.set_grad_enabled(modes.grad)
+        torch.set_grad_enabled(grad)
         torch.clear_autocast_cache()  # Another task may change the weights that it has cast.
-        for device, dtype in zip(_DEVICES, modes.autocast):
-            torch.set_autocast_enabled(device, dtype is not None)
-            if dtype is not None:
+        for device, dtype in zip(("cpu", "cuda"), autocast):
+            torch.set_autocast_enabled(device, bool(dtype))
+            if dtype:
                 torch.set_autocast_dtype(device, dtype)
 
 

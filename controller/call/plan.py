@@ -25,7 +25,7 @@ from controller.dispatch.queue import Queue
 from controller.dispatch.shards import declared_replicas
 from controller.scheduling.records import Replica, Tasks
 from controller.transport.batch import StoredBatch
-from controller.transport.messages import ArgumentKey
+from controller.transport.messages import ArgumentKey, Message
 from controller.transport.outbox import Outbox
 from controller.transport.packet import pickling
 from controller.transport.store import Lendable
@@ -89,9 +89,10 @@ def plan(
     given = leaves(arguments)
     batches = [each for each in given if isinstance(each, StoredBatch)]
     if rules.slots:
-        is_small = all(type(each) is bytes for message in messages for each in message)
         replicas = split.replicas if rules.mesh else ()
-        tasks = Tasks(messages, replicas, split.pieces, bool(batches), is_small=is_small)
+        tasks = Tasks(
+            messages, replicas, split.pieces, bool(batches), piece_bytes=_inline_bytes(messages)
+        )
     else:
         tasks = _ordinary_tasks(
             Tasks(messages, split.replicas, (), bool(batches)), spec, split, given
@@ -101,6 +102,12 @@ def plan(
     borrowed = () if options.copy else [weakref.ref(each) for each in blocks or values]
     split, inputs = split._replace(tasks=()), [*blocks, *values]
     return Plan(spec, order, split, outbox, borrowed, batches, inputs, submitted.context), tasks
+
+
+def _inline_bytes(messages: Sequence[Message]) -> int | None:
+    if all(type(each) is bytes for message in messages for each in message):
+        return max([sum(map(len, message)) for message in messages], default=0)
+    return None
 
 
 def _ordinary_tasks(tasks: Tasks, spec: CallSpec, split: Split, given: Sequence[Any]) -> Tasks:

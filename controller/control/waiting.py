@@ -107,7 +107,7 @@ class Wait:
     def _begin(self, is_listed: bool) -> list[Callable[[], None]]:
         stops = [when_done(nodes, self._one_more) for nodes in self._each]
         if holds := CALLER.get().holds:
-            CONTROL.post(self._check, holds)
+            CONTROL.post(CONTROL.defer, functools.partial(self._check, holds))  # after any sending
         if is_listed:
             waits[self] = None
             if tracing.is_on():

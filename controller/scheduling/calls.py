@@ -6,7 +6,6 @@ Its public methods are events. After any number of them, `advance` sends whateve
 from __future__ import annotations
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from concurrent.futures import CancelledError
@@ -32,7 +31,7 @@ from controller.scheduling.replays import ReplayLog
 from controller.scheduling.routing import Router
 from controller.scheduling.unsent import Unsent, insert
 from controller.scheduling.workers import WorkerState
-from controller.transport.messages import Cause, Envelope, Failure, returned_none
+from controller.transport.messages import Cause, Envelope, Failure, Reply, returned_none
 from dataproto import DataProtoError
 
 # After one rank fails, its peers get this long. The error then names the lowest rank, and a death
@@ -40,7 +39,9 @@ from dataproto import DataProtoError
 GRACE_SECONDS = 0.5
 PATIENCE_SECONDS = 300.0  # how long a retry waits for a worker that is likely to succeed
 # Quick pieces of a plain method go to a worker in a bundle that it finishes in about this time.
-BUNDLE_SECONDS, MOST_BUNDLED = 0.005, 32
+BUNDLE_SECONDS = 0.01
+# Above 100 kB, Ray moves a task's argument or result through its store, at the cost of a few tasks.
+BUNDLE_BYTES, BUNDLE_SIZES = 90_000, (8, 64)
 
 
 class CallSchedule(ABC):
@@ -319,20 +320,19 @@ class CallSchedule(ABC):
                 return True
             if state.unsent and (replica := self._router.replica_for(state.unsent[0], self.now)):
                 attempt = self._give_out(state.unsent.popleft(), replica)
-                for _ in range(self._bundle_size(attempt) if state.unsent else 0):
+                for _ in range(self._followers(attempt) if state.unsent else 0):
                     self._give_out(state.unsent.popleft(), replica, is_bundled=True)
                 self._note_if_sent(state)
                 return True
         return False
 
-    def _bundle_size(self, first: Attempt) -> int:
+    def _followers(self, first: Attempt) -> int:
         """How many more pieces wait behind this one on its worker, to share its message."""
         state = first.state
-        is_possible = self._group.takes_bundles and state.tasks.is_small and len(first.tasks) == 1
-        if not is_possible or state.session or first.is_trial:
+        if not self._group.takes_bundles or len(first.tasks) > 1 or state.session or first.is_trial:
             return 0
         share = len(state.unsent) // (2 * len(self.replicas))  # The last ones go singly.
-        return min(share, int(BUNDLE_SECONDS / (state.piece_seconds + 1e-9)), MOST_BUNDLED)
+        return min(share, state.bundle_size - 1)
 
     def _give_out(self, piece: Piece, replica: Replica, is_bundled: bool = False) -> Attempt:
         state, tasks = piece.state, dict.fromkeys(replica.ranks, piece.task)
@@ -379,7 +379,7 @@ class CallSchedule(ABC):
             state.session.pieces_sent -= 1
         if attempt.is_bundled and state.stage is not Stage.ENDED:
             state.unsent.appendleft(piece)
-            state.piece_seconds = math.inf
+            state.bundle_size = 1
         elif not attempt.is_given_up:
             self._run_again(piece)
         self._forget(attempt)
@@ -391,7 +391,7 @@ class CallSchedule(ABC):
         attempt.collectors.remove(rank)
         if attempt.piece is not None:
             attempt.answer = answer
-            state.piece_seconds = math.inf if reply.small_body is None else reply.seconds
+            state.bundle_size = _bundle_size(state.tasks, reply) if state.unsent else 1
         elif state.stage is not Stage.ENDED:
             state.has_value |= not returned_none(reply)
             state.recipient.accept(attempt.tasks[rank], answer, 0)
@@ -570,6 +570,14 @@ class CallSchedule(ABC):
 
     @abstractmethod
     def _replace_broken(self, ranks: Iterable[int], refuted_by: CallState) -> None: ...
+
+
+def _bundle_size(tasks: Tasks, reply: Reply) -> int:
+    if tasks.piece_bytes is None or reply.small_body is None:
+        return 1
+    fewest, most = BUNDLE_SIZES
+    by_bytes = BUNDLE_BYTES // max(tasks.piece_bytes, len(reply.small_body), 1)
+    return max(min(int(BUNDLE_SECONDS / (reply.seconds + 1e-9)), max(by_bytes, fewest), most), 1)
 
 
 def _cancelled(state: CallState) -> Fault:

@@ -75,7 +75,7 @@ class Tasks(NamedTuple):
     world_size: int | None = None  # that it was planned for, unless it suits any
     is_for_all: bool = False  # Every rank gets the same task, so a new replica can get it too.
     is_by_rank: bool = False  # The result is a list by rank, which can do without a rank.
-    is_small: bool = False  # No message refers to a stored object.
+    piece_bytes: int | None = None  # of the largest message, if none refers to a stored object
     tensors: frozenset[str] | None = None  # the names of those among its arguments, if any
 
 
@@ -189,7 +189,7 @@ class CallState:
     # Of a queue call:
     unsent: deque[Piece] = field(default_factory=deque)
     room: Hashable = None  # Calls with equal rooms compete for the same slots.
-    piece_seconds: float = math.inf  # how long its last pieces took, if their results were small
+    bundle_size: int = 1  # how many pieces may share a message, to judge by the last one
     bundled: int = 0  # its pieces that wait on a worker, which may still hand them back
     # Of an ordinary call:
     number: int = -1  # of its first attempt

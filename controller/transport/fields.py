@@ -165,6 +165,11 @@ class WorkerFields:
         return _PACKED, packed
 
 
+def is_inline(sent: SentFields) -> bool:
+    """Whether it is made of built-in values alone."""
+    return not any(isinstance(body, Packet) for _, body in sent[0].values())
+
+
 def _pack(value: Any) -> Packed:
     return pack(value, self_contained=True)
 

@@ -115,7 +115,7 @@ class Inbox:
         with pickling("The result"), noting_sharded_tensors() as sharded:
             if not transit.is_batch(result):
                 body = pack(invocation.with_batches_completed(result))
-                return ValueHeader.of(result)._replace(has_sharded_tensor=bool(sharded)), body
+                return ValueHeader.of(result, bool(sharded)), body
             schema, length, columns, fields, row_mask = transit.take_apart(result)
             body, sizes = pack_block(columns)
             keys = () if isinstance(body, bytes) else self.request.summed_keys
@@ -123,7 +123,8 @@ class Inbox:
                 self._fields.send(invocation.completed(fields, result)),
                 sums_of(schema, columns, keys),
             )
-        return BatchHeader(schema, length, sent, row_mask, sizes, sums, bool(sharded)), body
+        pickled = pickle.dumps(schema)
+        return BatchHeader(pickled, length, sent, row_mask, sizes, sums, bool(sharded)), body
 
     @functools.cached_property
     def _writer(self) -> Writer:

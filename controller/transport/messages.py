@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from controller.transport.fields import SentFields, SharedValues
-from controller.transport.packet import Packed
+from controller.transport.fields import SentFields, SharedValues, is_inline
+from controller.transport.packet import Packed, pack
 from controller.transport.reads import Read
 from controller.transport.store import Handle
 from controller.transport.values import ValueHeader
@@ -97,7 +97,7 @@ class Failure(NamedTuple):
 class BatchHeader(NamedTuple):
     """All of a returned batch but its rows."""
 
-    schema: Schema
+    schema: bytes  # pickled, so that the driver unpickles once what thousands of pieces share
     length: int
     fields: SentFields
     row_mask: np.ndarray | None
@@ -128,6 +128,13 @@ class Reply(NamedTuple):
     has_stepped: bool = False  # whether a torch optimizer has, in this worker
     seconds: float = 0.0  # that the worker spent on the message
     timing: Timing | None = None
+
+    def packed(self) -> Packed:
+        header = self.result
+        is_plain = isinstance(header, ValueHeader) or (
+            isinstance(header, BatchHeader) and is_inline(header.fields)
+        )
+        return pack(tuple(self), is_plain=is_plain)
 
 
 def returned_none(reply: Reply) -> bool:

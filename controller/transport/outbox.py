@@ -1,5 +1,6 @@
 """The driver's end of a call: arguments into messages, and replies into results."""
 
+import functools
 import pickle
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -26,6 +27,8 @@ from controller.transport.store import Node, Store, StoredObject, unpickling
 from controller.transport.values import StoredShards, StoredValue, ValueHeader, ValueList
 from controller.transport.weights.writer import Manifest
 from dataproto.transit import ATOMS, Schema
+
+_unpickled_schema = functools.lru_cache(64)(pickle.loads)
 
 
 class Outbox:
@@ -78,7 +81,8 @@ class Outbox:
             fields = self._fields.receive(header.fields)
         block = Block(header.length, header.sizes, stored=body, sums=header.sums)
         held_in = [block] if header.sizes else []
-        return StoredBatch.in_blocks(header.schema, header.length, held_in, fields, header.row_mask)
+        schema = _unpickled_schema(header.schema)
+        return StoredBatch.in_blocks(schema, header.length, held_in, fields, header.row_mask)
 
 
 class _MessageWriter:

@@ -42,7 +42,7 @@ Packed = bytes | Packet
 
 
 def pack(value: Any, self_contained: bool = False, is_plain: bool = False) -> Packed:
-    """`is_plain` promises built-in types and buffers alone, which pickle several times as fast."""
+    """`is_plain` promises no tensor, handle or lambda. Pickling is then several times as fast."""
     buffers = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:

@@ -32,20 +32,21 @@ class ValueHeader(NamedTuple):
     tensors: frozenset[str] | None = None  # see `tensor_names`
 
     @classmethod
-    def of(cls, value: Any) -> ValueHeader:
-        name, tensors = type(value).__name__, tensor_names([value])
+    def of(cls, value: Any, has_sharded_tensor: bool = False) -> ValueHeader:
+        name = type(value).__name__
+        if type(value) in transit.ATOMS:
+            return cls(name)
+        tensors = tensor_names([value])
         for sequence in (list, tuple):
             if isinstance(value, sequence):
-                return cls(name, sequence, len(value), True, tensors=tensors)
-        is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
-        length = (
-            (len(value) if isinstance(value, np.ndarray) else value.size(0)) if is_array else None
-        )
+                return cls(name, sequence, len(value), True, None, has_sharded_tensor, tensors)
+        length = None
+        if isinstance(value, np.ndarray | Tensor) and value.ndim > 0:
+            length = len(value) if isinstance(value, np.ndarray) else value.size(0)
         is_collection = isinstance(value, Sized) and not isinstance(value, str | bytes)
         is_collection |= hasattr(type(value), "chunk")
-        return cls(
-            name, None, length, is_collection, transit.tensordict_size(value), tensors=tensors
-        )
+        size = transit.tensordict_size(value)
+        return cls(name, None, length, is_collection, size, has_sharded_tensor, tensors)
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -88,6 +88,16 @@ def in_side_thread(method: Any) -> Any:
     A declared concurrency group would take the actor's other methods off the main thread.
     """
     return method.options(concurrency_group="_ray_system")
+
+
+def when_completed(ref: Any, callback: Callable[[Any], object]) -> None:
+    """Ray's thread gives `callback` the value, or the error. A future for each would cost more."""
+    if hasattr(ref, "_on_completed"):
+        ref._on_completed(callback)
+    else:
+        ref.future().add_done_callback(
+            lambda future: callback(future.exception() or future.result())
+        )
 
 
 def ensure_token() -> None:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import marshal
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from ray import exceptions
@@ -14,13 +13,13 @@ from ray import exceptions
 from controller.backends.protocol import Reports
 from controller.backends.ray import node, visits
 from controller.backends.ray.environment import Location
-from controller.backends.ray.private import in_side_thread
+from controller.backends.ray.private import in_side_thread, when_completed
 from controller.backends.ray.store import STORE_FULL, RayStore
 from controller.control.pool import POOL
 from controller.control.thread import CONTROL
 from controller.control.waiting import reply_thread
 from controller.transport.messages import Cause, Envelope, Failure, Message, WeightsMessage
-from controller.transport.packet import Packet
+from controller.transport.packet import Packed, Packet
 from controller.transport.store import Handle
 
 _DEATHS = (
@@ -103,7 +102,7 @@ class RemoteProcess:
             return
         stream = self.actor.dataproto_serve_weights.remote(*arguments)
         read = functools.partial(self._read_chunks, letter[1], stream)  # This may have to wait.
-        stream.completed().future().add_done_callback(lambda _: POOL.run(read))
+        when_completed(stream.completed(), lambda _: POOL.run(read))
 
     def _send_bundle(self, letters: list[tuple[Any, ...]]) -> None:
         if not (self._is_async or self._is_watched):
@@ -124,29 +123,29 @@ class RemoteProcess:
     def _expect(self, number: int, body: Handle, reply: Handle) -> None:
         _when_ready(reply, functools.partial(self._answered, number, body))
 
-    def _answered(self, number: int, body: Handle, reply: Future[Any]) -> None:
-        if (error := reply.exception()) is None:
-            self._report(number, reply.result(), body)
-        elif failure := self._failure(error):
+    def _answered(self, number: int, body: Handle, reply: Packed | Exception) -> None:
+        if not isinstance(reply, Exception):
+            self._report(number, reply, body)
+        elif failure := self._failure(reply):
             self._report(number, failure, None)
 
-    def _watched(self, answers: Future[bytes]) -> None:
+    def _watched(self, answers: bytes | Exception) -> None:
         self._is_watched = False
         self._report_all(answers)
 
-    def _collected(self, answers: Future[bytes]) -> None:
+    def _collected(self, answers: bytes | Exception) -> None:
         self._collecting -= 1
         self._report_all(answers)
         if self._bundled:
             CONTROL.defer(self.flush)
 
-    def _report_all(self, answers: Future[bytes]) -> None:
-        if (error := answers.exception()) is not None:
-            failure = self._failure(error)
+    def _report_all(self, answers: bytes | Exception) -> None:
+        if isinstance(answers, Exception):
+            failure = self._failure(answers)
             for number in sorted(self._bundled) if failure else ():
                 self._report(number, failure, None)
             return
-        handed_back, small, large = marshal.loads(answers.result())
+        handed_back, small, large = marshal.loads(answers)
         if handed_back := [each for each in handed_back if each in self._unanswered]:
             for number in handed_back:
                 del self._unanswered[number]
@@ -204,10 +203,12 @@ class RemoteProcess:
             )
 
 
-def _when_ready(ref: Handle, then: Callable[[Future[Any]], None]) -> None:
-    def pass_on(future: Future[Any]) -> None:
+def _when_ready(ref: Handle, then: Callable[[Any], None]) -> None:
+    """The control thread calls `then` with the value, or with the error in its place."""
+
+    def pass_on(outcome: Any) -> None:
         if not CONTROL.is_current() and not POOL.is_current():  # Else it was ready at once.
             reply_thread.is_current = True
-        CONTROL.post(then, future)
+        CONTROL.post(then, outcome)
 
-    ref.future().add_done_callback(pass_on)
+    when_completed(ref, pass_on)

@@ -183,7 +183,7 @@ class World:
                 **how,
             )
             count = rng.randint(1, rng.choice([6, 6, 30]))
-            tasks = made_up.pieces(rng.sample(range(count), count), is_small=True)
+            tasks = made_up.pieces(rng.sample(range(count), count), piece_bytes=100)
             tasks = tasks._replace(replicas=pairs if has_mesh else ())
             session = (
                 None if has_mesh else rng.choice([None, *(s for s in self.sessions if s.is_open)])
