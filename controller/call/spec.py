@@ -66,6 +66,8 @@ def mode_of(options: Options) -> Mode:
 
 def as_argument(value: Any, mode: Mode, options: Options) -> Any:
     """A batch as a `StoredBatch` of the columns that the call reads. Anything else as it is."""
+    if type(value) in transit.ATOMS:
+        return value
     if transit.is_batch(value):
         planned = [*options.summed_keys(), options.together or ""]
         return StoredBatch.of(value, options.columns and [*options.columns, *planned])

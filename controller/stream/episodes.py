@@ -81,10 +81,9 @@ class Episode(Try):
         if isinstance(node, Hold):
             self._sessions.append(node)
         elif isinstance(node, Call):
-            if self._calls and EPISODES.is_current():
-                with contextlib.suppress(DataProtoError):  # `rows` raises it.
-                    self._take_metrics()
             self._calls.append(node)
+            if len(self._calls) > 1 and EPISODES.is_current():  # The call is sent first.
+                asyncio.get_running_loop().call_soon(self._free_calls)
 
     def calls(self) -> list[Call]:
         return [call for call in self._calls.copy() if not call.is_done]
@@ -160,8 +159,14 @@ class Episode(Try):
                 cancel_soon([c for c in self.calls() if not (c.state and c.state.is_pinned)])
             self.begin()  # If it never had, it ends at once.
 
+    def _free_calls(self) -> None:
+        """Those that have ended are let go of, since thousands of episodes add up."""
+        with contextlib.suppress(DataProtoError):  # `rows` raises it.
+            if not self.is_done:
+                self._take_metrics()
+
     def _take_metrics(self) -> None:
-        """In the order of the calls, which are then let go of: thousands of episodes add up."""
+        """In the order of the calls."""
         while self._calls and self._calls[0].is_done:
             self._measured += filter(None, self._calls[0].metrics())
             self._calls.popleft()

@@ -93,11 +93,10 @@ def in_side_thread(method: Any) -> Any:
 def when_completed(ref: Any, callback: Callable[[Any], object]) -> None:
     """Ray's thread gives `callback` the value, or the error. A future for each would cost more."""
     if hasattr(ref, "_on_completed"):
-        ref._on_completed(callback)
+        # Ray aborts the process if the reference is freed while it fetches the value.
+        ref._on_completed(lambda outcome, kept=ref: callback(outcome))
     else:
-        ref.future().add_done_callback(
-            lambda future: callback(future.exception() or future.result())
-        )
+        ref.future().add_done_callback(lambda done: callback(done.exception() or done.result()))
 
 
 def ensure_token() -> None:
