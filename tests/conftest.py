@@ -1,5 +1,9 @@
 import gc
+import os
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,14 +22,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_xdist_auto_num_workers(config):
-    """There is one Ray at a time, so only a run without it is spread over the cores."""
-    return None if config.option.markexpr == "not ray" else 0
-
-
 def pytest_configure(config):
+    """Ray's workers start by way of `forking/`, unless they may use a GPU."""
+    os.environ["TEST_FORKS"] = folder = tempfile.mkdtemp(prefix="forks-")
+    config.add_cleanup(lambda: shutil.rmtree(folder))
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        paths = [str(Path(__file__).with_name("forking")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if hasattr(config, "workerinput"):  # Each core has a process already.
         torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # A subprocess then rounds as this one does.
 
 
 def pytest_collection_finish():
@@ -33,8 +39,15 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that start a Ray of their own come last, so that the shared one starts once."""
+    """There is one Ray at a time, so one process runs the tests that need it, beside the others.
+
+    Those that start a Ray of their own come last, so that the shared one starts once.
+    """
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
     alone = {item.module for item in items if "no_shared_ray" in item.fixturenames}
     items.sort(key=lambda item: item.module in alone)
 
@@ -53,6 +66,14 @@ def pytest_runtest_protocol(item):
         if not item.get_closest_marker("ray"):
             patch.setattr(Runtime, "restart", start_if_local)
         return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    flag = Path(os.environ["TEST_FORKS"], "cold")
+    flag.unlink(missing_ok=True)
+    if item.get_closest_marker("cold"):
+        flag.touch()
 
 
 @pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.ray)])

@@ -227,7 +227,7 @@ def pids_of(group):
 
 
 @pytest.mark.ray
-def test_chaos_delivers_every_unit_once_with_true_staleness_and_leaves_nothing(two):
+def test_chaos_delivers_every_unit_once_with_true_staleness_and_leaves_nothing(probes):
     """Under a stream of episodes, ranks are killed or hung, and the group resized and restarted."""
     import ray
 
@@ -238,10 +238,7 @@ def test_chaos_delivers_every_unit_once_with_true_staleness_and_leaves_nothing(t
         return DataProto.concat(turns)
 
     def sync():
-        weights = two.everywhere.options(dispatch_mode=Dispatch.WEIGHTS).submit(
-            Learner.weights, step
-        )
-        return group.load.submit(weights)
+        return group.load.submit(as_weights.submit(Learner.weights, step))
 
     def disturb():
         rng = random.Random(0)
@@ -255,6 +252,7 @@ def test_chaos_delivers_every_unit_once_with_true_staleness_and_leaves_nothing(t
                 assert len(set(serving) & set(pids_of(group))) == 2  # Just its replica has gone.
         seen.update(pids_of(group))
 
+    as_weights = probes("ray", 2).everywhere.options(dispatch_mode=Dispatch.WEIGHTS)
     seen, delivered, step, last = set(), [], 0, None
     with (
         WorkerGroup(Sharded, 2, replicas=2, cpus=0.1, timeout=4) as group,

@@ -48,11 +48,13 @@ def traced_run(tmp_path_factory):
     return out
 
 
+@pytest.mark.cold
 def test_the_reward_rises_on_two_actor_ranks(traced_run):
     assert gain(traced_run) > 0.4
     assert "rank_time/actor_update/1" in log_of(traced_run)[0]
 
 
+@pytest.mark.cold
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_nothing_but_loopback_is_bound_or_contacted(traced_run):
     trace = (traced_run.parent / "trace").read_text()
@@ -60,6 +62,7 @@ def test_nothing_but_loopback_is_bound_or_contacted(traced_run):
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.cold
 def test_a_killed_worker_changes_nothing_and_ctrl_c_leaves_no_process(tmp_path, traced_run):
     out = tmp_path / "run"
     process = start(out, "--steps", "100000", stderr=subprocess.PIPE, text=True)

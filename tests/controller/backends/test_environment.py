@@ -27,6 +27,7 @@ class Early(Worker):
 
 
 @pytest.mark.ray
+@pytest.mark.cold
 def test_a_module_is_imported_with_its_rank_set_and_the_workers_own_path_first(
     tmp_path, monkeypatch
 ):

@@ -304,6 +304,7 @@ def test_printed_lines_carry_the_class_and_rank(on_ray, plain, capfd):
     assert "(Plain rank=1 pid=" in next(s for s in "".join(seen).splitlines() if "I am b" in s)
 
 
+@pytest.mark.cold
 def test_a_death_tells_what_had_begun_and_takes_the_descendants(on_ray, plain, tmp_path):
     def die_once(worker):
         if not (tmp_path / "died").exists():
@@ -368,6 +369,7 @@ class SlowWriter(dcp.FileSystemWriter):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("cls", [Plain, Engine])
+@pytest.mark.cold
 def test_close_leaves_whole_files_and_no_process(backend, cls, tmp_path):
     with WorkerGroup(cls, 1, backend=backend) as group:
         [pids] = group.run(leave_things_unfinished, tmp_path)

@@ -10,9 +10,10 @@ import pytest
 import ray
 import torch
 
-from controller import Dispatch, Worker, WorkerGroup, register, status
-from tests.controller.backends.test_cluster import quiet_cluster
+from controller import Dispatch, Stream, Worker, WorkerGroup, register, session, status
+from tests.controller.backends.test_cluster import assert_nothing_is_left, quiet_cluster
 from tests.controller.backends.watching import eventually, is_gone, ranks_of, start_descendants
+from tests.controller.engine import Engine, column, prompts
 from tests.controller.probe import Probe, wait_for
 from tests.dataproto.test_container import tensors
 
@@ -96,6 +97,34 @@ class TestNodesThatComeAndGo:
             out = running.get(60)
             assert out.batch["x"].tolist() == [0, 1] and not out.metrics
             assert [node for node, _ in group.run(place)] == [cluster.head_node.node_id] * 2
+
+    def test_a_replica_lies_on_one_node_and_moves_when_that_is_lost(self, cluster):
+        async def episode(prompt):
+            with session(group, stateful=False) as one:
+                return await one.generate.submit(prompt)
+
+        def nodes():
+            return [node for node, _ in group.everywhere(place)]
+
+        lost, delivered, step = cluster.add_node(num_cpus=1), [], 0
+        with WorkerGroup(Engine, 2, replicas=2, cpus=0.5) as group:
+            before = nodes()
+            assert before[0] == before[1] != before[2] == before[3] and lost.node_id in before
+            with Stream(
+                prompts(60), episode, 4, sync=lambda: group.load.submit(step), retries=1
+            ) as stream:
+                for batch in stream:  # No node has room for a successor, and nothing waits for it.
+                    ages = column(batch, "staleness")
+                    assert column(batch, "version") == [step - age for age in ages]
+                    delivered, step = delivered + column(batch, "unit"), step + 1
+                    if step == 3:
+                        cluster.remove_node(lost, allow_graceful=False)
+            assert delivered == list(range(60))
+            spare = cluster.add_node(num_cpus=1)
+            assert nodes() == [spare.node_id if n == lost.node_id else n for n in before]
+            assert group.everywhere(lambda worker: worker.version) == [step] * 4
+        assert_nothing_is_left(lost.node_id)
+        cluster.remove_node(spare)
 
 
 SCRIPT = """

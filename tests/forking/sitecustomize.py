@@ -1,0 +1,39 @@
+"""Ray's workers in the tests are forked from a process that has already imported torch.
+
+Importing it takes a worker three seconds, and the tests start hundreds. Python runs this file at
+its start, since `conftest.py` puts this folder on PYTHONPATH. A process that Ray starts as a worker
+then hands its command line, environment and output to `server.py`, and lives as long as the fork
+that runs them. Ray itself is imported anew in each fork, and runs unchanged.
+
+A test marked `cold` gets workers that start as a user's do.
+"""
+
+import os
+import sys
+
+
+def run_in_a_fork(folder):
+    import fcntl
+    import marshal
+    import socket
+    import subprocess
+
+    # Each host of a test is a network namespace, and so needs a server of its own.
+    path = os.path.join(folder, str(os.stat("/proc/self/ns/net").st_ino))
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if connection.connect_ex(path):
+            server = [sys.executable, os.path.join(os.path.dirname(__file__), "server.py"), path]
+            output = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            subprocess.Popen(server, start_new_session=True, **output).stdout.readline()
+            connection.connect(path)
+    request = marshal.dumps((sys.argv, sys.path, dict(os.environ), os.getcwd()))
+    socket.send_fds(connection, [request], [0, 1, 2])
+    connection.recv(1)  # It returns when the fork has ended.
+    os._exit(0)
+
+
+if sys.argv[0].endswith("default_worker.py") and (folder := os.environ.get("TEST_FORKS")):
+    if not os.path.exists(os.path.join(folder, "cold")):
+        run_in_a_fork(folder)
