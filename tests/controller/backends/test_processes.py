@@ -9,7 +9,6 @@ import torch
 from tests.dataproto.test_container import tensors
 
 
-@pytest.mark.cold
 def test_workers_have_their_true_environment(on_ray, four, two):
     def environment(worker):
         return [os.environ[name] for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOME")]
