@@ -71,6 +71,10 @@ class DataProtoFuture(FutureArgument, Awaitable[T], _AnyArgument):
     scored = responses.union(verifier.score.submit(responses))
     rewards = scored.select(["scores"], []).get()  # Only this column reaches the driver.
     ```
+
+    A finished result outlives the worker that made it, but not that worker's node. A column on both
+    sides of a `union` is compared when it is read. To plan `balance`, `together` or `totals`, the
+    driver may read one value for each row.
     """
 
     def __init__(

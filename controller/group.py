@@ -25,6 +25,14 @@ class WorkerGroup(Generic[W]):
         out = group.score(batch)
     ```
 
+    Workers that reserve nothing are spread evenly over the nodes that have CPUs. A node's ranks are
+    consecutive, and nodes are ordered by address, so the same nodes get the same ranks again.
+
+    If the driver and the group span several nodes, each gets a helper process that reserves no CPU.
+    It cuts stored results where they lie, so that a reader elsewhere receives only its own part. It
+    ends with the node's last group, or once the `Weights` that it served are dropped. Reading part
+    of a closed group's result starts it again, until another group closes.
+
     Args:
         cls: A subclass of `Worker`.
         size: The number of workers. With `replicas`, that of each replica.
@@ -100,6 +108,10 @@ class WorkerGroup(Generic[W]):
         cannot, this raises and the group is as it was. To shrink, the highest-numbered replicas
         take no new work, finish what they have, and exit. Another thread may call this while a
         stream runs.
+
+        A replica that is leaving still gets `replay=True` calls, but none with `replay="never"`. A
+        group cannot grow once such a call has run, or an optimizer has stepped in it. Calling this
+        inside a session raises.
         """
         self._runtime.resize(whole_number("replicas", replicas, 1))
 
@@ -110,6 +122,15 @@ class WorkerGroup(Generic[W]):
         results an ordinary call needs. This waits for the other calls, and for each worker to exit
         as a Python program does. It does not wait for a call with `overlap`, or for one whose
         `get(timeout)` or `await` was given up.
+
+        An exiting worker cancels its asyncio tasks, waits for its threads that are not daemons,
+        runs its `atexit` functions and flushes its files. Then its descendants are killed. One
+        escapes only if it has lost its parent, left the process group and cleared its environment.
+        A local worker's threads and processes are your program's, and go on.
+
+        A group that is open at exit is closed in this way, and a failure there makes the program's
+        status nonzero. In a `__del__` that runs on one of the library's threads, this does not
+        wait.
 
         Raises:
             WorkerTimeoutError: It had to kill something after `timeout` seconds.
@@ -159,6 +180,11 @@ def typed(group: WorkerGroup[W]) -> type[W]:
         scorer = typed(group)
         out = scorer.score(batch)  # a DataProto; scorer.scroe would be an error
     ```
+
+    A checker accepts a future for any argument, and pyright accepts any attribute of a future.
+    Nothing is checked for `DP_COMPUTE`, `ALL_TO_ALL`, a custom pair or `blocking=False`. A checker
+    also offers methods that are not registered, and takes `Scorer.score` for the group's method, so
+    a subclass should write `super().score(...)`.
     """
     return cast(type[W], group)
 

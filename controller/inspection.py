@@ -43,6 +43,13 @@ def status(*groups: WorkerGroup[Any] | Stream | type, stacks: bool = False) -> S
     print(status(learner, stacks=True))
     ```
 
+    A stack has Python frames only. A GPU runs a collective in the background, so a rank may be seen
+    waiting at a later line, such as an `.item()`. Calls are not in Ray's dashboard.
+
+    The same is logged by the logger `controller` when a wait has made no progress for
+    `DATAPROTO_STALL_SECONDS`, and again each time the wait has doubled. That variable is read when
+    a group or a stream is made. Progress is a finished shard or piece, or an episode's end.
+
     Args:
         groups: Groups and streams. With none, all that are open.
         stacks: Add the Python stack of each busy rank and of each episode. Ranks whose stacks are

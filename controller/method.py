@@ -40,7 +40,11 @@ class Method(Generic[Params, Returns]):
         self.__doc__, self.__name__ = self._member.function.__doc__, spec.method
 
     def __call__(self, /, *args: Params.args, **kwargs: Params.kwargs) -> Returns:
-        """Make the call, and wait for its result. With `blocking=False`, return its future."""
+        """Make the call, and wait for its result. With `blocking=False`, return its future.
+
+        Arguments that do not fit the method's signature raise `WorkerError` before anything is
+        sent, unless the mode is a custom pair. Ctrl-C drops the call if it has not been sent.
+        """
         if not self._spec.options.blocking:
             return cast(Returns, self.submit(*args, **kwargs))
         waiting.refuse_to_block(f"the blocking call of {self._spec.method}")

@@ -31,14 +31,30 @@ AnyMode = Mode | Mapping[str, Callable[..., Any]]
 
 
 class Dispatch:
-    """The dispatch modes: how a call's arguments reach the ranks, and their results come back."""
+    """The dispatch modes: how a call's arguments reach the ranks, and their results come back.
+
+    Where rows are split, the shards' sizes differ by at most one, and all the batches of a call
+    must have the same length. A `TensorDict` with one batch dimension is split like a batch, and a
+    shard of one holds its filler's mask under `_dataproto_row_mask`. The result of a rank that got
+    no rows is discarded, unless the whole batch was empty.
+
+    A mode of your own is a dict of two functions, which run on the driver. `dispatch_fn(group,
+    *args, **kwargs)` returns `(args, kwargs)` in which each value is a list by rank, and
+    `collect_fn(group, results)` makes the call's result. With `pad` or `balance`, `dispatch_fn`
+    gets a batch whose `chunk(group.world_size)` gives the planned shards. These functions and a
+    `fallback` may call a group. Such a call goes just ahead of the one that they serve.
+    """
 
     DP_COMPUTE_PROTO: Final = RowsToBatch("DP_COMPUTE_PROTO")
     """Batches are split by row, other arguments go to every rank, and the results are joined."""
     DP_COMPUTE_PROTO_WITH_FUNC: Final = RowsToBatch("DP_COMPUTE_PROTO_WITH_FUNC")
     """verl's name for `DP_COMPUTE_PROTO` when the first argument is a function."""
     DP_COMPUTE_METRIC: Final = RowsToList("DP_COMPUTE_METRIC")
-    """Batches are split by row, and the result is a list."""
+    """Batches are split by row, and the result is a list.
+
+    If `pad`, `balance` or `together` moved or added rows, an array with a value for each row cannot
+    be put back in order, and raises `ResultError`. So does a moved batch with rows and metrics.
+    """
     ONE_TO_ALL: Final = OneToAll()
     """Every rank gets the arguments, and the result is a list by rank."""
     DP_COMPUTE: Final = ByRank()
@@ -77,14 +93,30 @@ class Dispatch:
         async def generate(self, prompts): ...
         ```
 
+        A piece goes to the worker with a free slot and the least work. Under load, a worker's small
+        ready pieces travel in one message. With `together`, a piece has as many whole sets as fit
+        in `rows`, and at least one. With `balance`, the costliest pieces start first. `totals` are
+        those of the whole call.
+
+        An async piece is cancelled at its timeout, and its worker is lost if it has not ended 3
+        seconds later. It gets longer while a plain method or a `replay` call may be blocking the
+        event loop: its timeout once more, or the group's if the worker cannot be replaced.
+
+        If a worker is lost with several pieces, none uses up a try. Each runs again alone, so that
+        a second loss shows which is to blame. A retry waits up to 300 seconds for a worker that has
+        not failed it. A sick worker gets a trial after its peers' next success, and then after 2, 4
+        and up to 1,024 more. A stateful session counts as one try.
+
         Args:
             rows: How many rows a piece has.
             slots: How many pieces a worker runs at once. More than one needs an `async def`.
             retries: How many more tries a piece gets if it raises, times out or loses its process.
             timeout: The seconds that a try may take. The default is the group's `timeout`.
             fallback: `fallback(piece, error)` makes the result of a piece that has no tries left.
-                It runs on the driver. Without one, the call raises.
+                It runs on the driver, up to 16 at once, and what it raises fails the call. In a
+                call with no batch, `piece` is None.
             mesh: A mesh that the workers have declared. A piece goes to all ranks of one replica.
+                A worker that is lost with such a piece is not replaced.
         """
         return Queue(rows, slots, retries, timeout, fallback, mesh)
 
@@ -189,6 +221,9 @@ def register(
     def update(self, data): ...
     ```
 
+    If no batch of a call has any column, as when every row fell back to `DataProto()`, a method
+    that names a column here and returns a batch is not run. The result has the input's metrics.
+
     Args:
         dispatch_mode: A mode of `Dispatch`, or a dict of your own `dispatch_fn` and `collect_fn`.
             With none, every rank gets the arguments, and lists with an item for each rank raise.
@@ -196,11 +231,16 @@ def register(
         blocking: With False, a call returns a `DataProtoFuture`, as `submit` always does.
         materialize_futures: With False, a future reaches the method as an object with `get()`.
         pad: Give the shards equal sizes. Filler rows have `row_mask` False and leave the result.
-        balance: Give the shards near-equal sums of this column. The result is in input order.
+        balance: Give the shards near-equal sums of this column. Few rows are exchanged, until the
+            heaviest shard is within 1% of the mean, so most stay on the worker that made them. If
+            that fails, all are dealt afresh where that is more level. Only the costs decide.
         columns: Only these columns travel.
         copy: With False, the method only reads its batches, and gets the store's own memory. In a
-            call with no batch, that holds for the tensors of any argument.
-        together: Rows with one value in this column go to one rank or piece.
+            call with no batch, that holds for the tensors of any argument. The memory is valid
+            while the worker refers to it. If a call is caught writing to a future's result, that
+            future raises from then on. A shard that had to be gathered is kept until the next call.
+        together: Rows with one value in this column go to one rank or piece, so shards may differ
+            more in size. Filler has a value there that no real row has.
         pad_values: Results of different widths are right-padded with these values when joined.
         totals: Columns whose sum over the whole call the method can read with `data.total`.
         replay: True if the method sets a worker's state, as loading weights does. It then waits
@@ -211,7 +251,9 @@ def register(
             replace workers needs one of the three for each method with no batch that returns None
             or takes tensors.
         overlap: Later work may start while this async method runs, as for one that serves for good.
+            The group's `timeout` does not apply to it.
         priority: The call overtakes the unsent queue calls and open sessions of a lower priority.
+            A `replay` call also does not wait for running pieces of a lower priority.
     """
     options = checked_options(dict(locals()), is_async=None)
 

@@ -35,6 +35,9 @@ def session(group: WorkerGroup[Any] | type, stateful: bool = True) -> Session:
         output = await sandbox.step.submit(uid, command)
     ```
 
+    A wait that only this session's own end could finish raises `DataProtoError`. If the wait goes
+    through another thread, task or episode, it may be reported as a stall instead.
+
     Args:
         group: A group, or `typed(group)`.
         stateful: With True the session never moves, and its calls are never retried. If its worker

@@ -80,6 +80,11 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     with trace("step.json"):
         actor.update(batch)
     ```
+
+    The file is written even if the block raises. Events that overlap get further tracks, such as
+    `rank 0, slot 2`. A call whose worker died is `unfinished` too, and one that no rank has begun
+    has no event. A finished call is timed by its worker's clock, so tracks on different nodes line
+    up only as well as their clocks do.
     """
     with Path(path).open("w") as file:  # Now, so that a bad path costs no step.
         _recordings[recording := _Recording()] = None

@@ -52,6 +52,20 @@ class Weights(Mapping[str, Tensor], ByReference):
     ```python
     generators.load(learner.weights.submit())
     ```
+
+    A rank returns a dict, an iterator of `(name, tensor)`, or None. Every rank of a `DTensor`'s
+    mesh must return it. Plain tensors of one name must be equal on all ranks, which a checksum
+    tests, so wrap shards such as Megatron's with `DTensor.from_local`. Copies, and tied tensors in
+    a dict, are stored once. A `Partial` placement, a missing shard or a quantized tensor raises.
+
+    Shards are stored in chunks of at most 25 MB, and a worker's memory grows by only a few. But a
+    learner whose class has an `async def` first copies its whole part, since its other methods
+    could change it. A reader on another node receives only the elements that it needs, which are
+    freed at the next sync or a minute after their last use. A node's readers share one transfer,
+    and a store of only about five chunks fetches some twice.
+
+    A read blocks its thread, so an async worker's other tasks never see half of the weights. If a
+    node that holds a part is lost, reading raises `WorkerDiedError`.
     """
 
     def __init__(self, names: Sequence[str], families: Sequence[Family], reader: Reader) -> None:
@@ -81,8 +95,10 @@ class Weights(Mapping[str, Tensor], ByReference):
         lose the values, and different weights for targets that are tied.
 
         Args:
-            target: A module, or a dict of the tensors to fill.
-            strict: With False, a name that only one side has is passed over.
+            target: A module, or a dict of the tensors to fill. Prefer the module: only then can
+                this set extra state, and reach a model that FSDP2 has unsharded.
+            strict: With False, a name that only one side has is passed over. Some name must be in
+                both.
 
         Returns:
             The `missing_keys` and the `unexpected_keys`, as `load_state_dict` does.

@@ -31,6 +31,22 @@ def acting_as(rank: int, world_size: int) -> Iterator[None]:
 class Worker:
     """The base of a class whose instances make a `WorkerGroup`.
 
+    On Ray, these variables are set before the worker's module is imported:
+
+    - `RANK`, `WORLD_SIZE` and `DATAPROTO_REPLICA` equal the attributes below.
+    - `LOCAL_RANK` is the index of the worker's GPU among those that it sees. That is 0, unless one
+      of Ray's `NOSET` flags leaves the others visible. With no GPU it is the rank within the node.
+    - `LOCAL_WORLD_SIZE` and `RAY_LOCAL_WORLD_SIZE` count the group's workers on this node. A
+      successor on another node keeps the first value.
+    - `MASTER_ADDR` and `MASTER_PORT` are rank 0's address, and a port that is kept for the group.
+    - `DATAPROTO_GROUP_ID` is a name that no other group has.
+
+    If the class has any `async def`, even a private one, its constructor and all its methods run on
+    one event loop on Ray. Grad mode and autocast belong to the call that set them, across `await`.
+
+    The library takes one signal, `SIGRTMIN+19` (`SIGIO` on macOS), to read the stack of a worker
+    that holds the GIL. A worker cannot be passed a group: control stays on the driver.
+
     Attributes:
         rank: This worker's number in its group, from 0. It is set before `__init__` runs.
         world_size: The number of workers in the group.

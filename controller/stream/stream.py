@@ -54,6 +54,13 @@ class Stream:
             actor.update(batch)
     ```
 
+    `next()` raises after `100 * batch_size` rejections in a row, and if the source ends with every
+    unit skipped. Units that cannot be joined raise, and stay pending.
+
+    Without `sync`, an episode must hold no lock that episodes share while it awaits a call: a later
+    one could hold it behind a load, which waits for an earlier one that needs it. A task that an
+    episode starts has that episode's place in the order, so it should make no other's calls.
+
     Args:
         source: `source(i)` is unit `i`, or None at the end. It may be asked for a unit again.
             Each try gets its own copy of the unit's lists, dicts and sets.
@@ -181,6 +188,9 @@ class Stream:
         With `wait`, this waits for those units and adds their batches under `results`, by number.
         A stream that loads these goes on exactly as this one does. A unit that has failed has no
         result, and is listed under `failed`.
+
+        `keep` is not called. A state with `results` loads only into a stream with the same
+        `batch_size`, `ahead` and `max_staleness`. One without them holds no metrics.
         """
         ledger = self._ledger
         state: dict[str, Any] = {
@@ -219,7 +229,9 @@ class Stream:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `state_dict(wait=True)` to a folder, whole or not at all.
 
-        It replaces a stream that was saved there before, and leaves other files alone.
+        It replaces a stream that was saved there before, and leaves other files alone. The folder
+        has version 2: `stream.json`, with the state and SHA-256 checksums, and a subfolder of saved
+        batches. Version 1 has no checksums, and still loads.
         """
         write_folder(folder, self.state_dict(wait=True))
 
