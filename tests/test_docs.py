@@ -18,6 +18,7 @@ from dataproto.metrics import accumulator, best, record
 from tests.trainers.test_train_on_ray import can_make_namespaces
 from trainers.cli import main
 from trainers.config import Config
+from trainers.help import SETTINGS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,8 +27,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 def marked(page):
     """A page needs Ray if one of its examples makes a group that is not local."""
     code = "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
-    code = re.sub("#.*", "", code)
-    is_local = code.count("WorkerGroup(") == code.count('backend="local"')
+    code = re.sub("#.*|return WorkerGroup", "", code)  # Such a function is only defined.
+    is_local = code.count("WorkerGroup(") == len(re.findall('backend=(?:"local"|BACKEND)', code))
     return pytest.param(page, id=page.name, marks=() if is_local else pytest.mark.ray)
 
 
@@ -54,8 +55,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, tiny_gpt2):
 
 
 def test_every_setting_is_documented():
-    text = (ROOT / "docs/training.md").read_text()
-    assert [f.name for f in dataclasses.fields(Config) if f"`{f.name}`" not in text] == []
+    assert list(SETTINGS) == [field.name for field in dataclasses.fields(Config)]
 
 
 @pytest.mark.parametrize("module", [accumulator, best, container, record])

@@ -14,32 +14,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trainers.config import CHOICES, PRETRAINED_DEFAULTS, Config
+from trainers.help import PROMPT_FILES, RUN_FOLDER, SETTINGS, TRAINING
 
-# Every setting is an option. These are the ones that need more words than their default.
-_DESCRIBED: dict[str, dict[str, Any]] = {
-    "model": {"metavar": "NAME_OR_DIR", "help": "a Hugging Face causal model (default: built in)"},
-    "prompts": {"metavar": "FILE", "help": ".jsonl, .json, .csv, .tsv, .txt or .parquet"},
-    "validation_prompts": {"metavar": "FILE", "help": "default: a tenth of the prompts"},
-    "prompt_key": {
-        "action": "append",
-        "type": str,
-        "metavar": "NAME",
-        "help": "the prompt's column, column.field or list.0; several are joined (default: prompt)",
-    },
-    "chat": {"help": "show a text prompt as a user's message, through the chat template"},
-    "reward": {
-        "metavar": "FILE.py:FUNCTION",
-        "help": "f(prompt, response, row), or as in verl or TRL",
-    },
-    "ahead": {"help": "batches that are generated while the actor trains (default: 0)"},
-    "max_staleness": {"help": "above ahead, quick prompts overtake slow ones (default: ahead)"},
-    "filter_groups": {"help": "replace each GRPO group whose rewards are all equal"},
-    "filter_key": {"help": "an extra of the reward for --filter-groups to compare, such as acc"},
-    "reward_timeout": {"help": "seconds that the reward may take for one response"},
-    "reward_retries": {"help": "more tries for a response whose reward fails (default: 0)"},
-    "reward_fallback": {"help": "the score when no try is left (default: stop the run)"},
-    "workers": {"help": "ranks of each role (default: 2)"},
-    "backend": {"help": "local runs in this process (default: ray)"},
+# Every setting is an option. These are the ones that need more than their type and their help.
+_SPELLED: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "NAME_OR_DIR"},
+    "prompts": {"metavar": "FILE"},
+    "validation_prompts": {"metavar": "FILE"},
+    "prompt_key": {"action": "append", "type": str, "metavar": "NAME"},
+    "reward": {"metavar": "FILE.py:FUNCTION"},
 }
 _EXTRAS = {"matplotlib": "report", "pyarrow": "parquet"}
 
@@ -165,14 +148,15 @@ def _option(setting: dataclasses.Field) -> dict[str, Any]:
     with_model = (
         f"; with --model, {PRETRAINED_DEFAULTS[name]}" if name in PRETRAINED_DEFAULTS else ""
     )
-    option: dict[str, Any] = {"help": f"default: {setting.default}{with_model}"}
+    default = "" if setting.default is None else f" (default: {setting.default}{with_model})"
+    option: dict[str, Any] = {"help": SETTINGS[name] + default}
     if kind is bool:
         option["action"] = argparse.BooleanOptionalAction
     elif name in CHOICES:
         option["choices"] = CHOICES[name]
     else:
         option |= {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
-    return option | _DESCRIBED.get(name, {})
+    return option | _SPELLED.get(name, {})
 
 
 class _Parser(argparse.ArgumentParser):
@@ -184,21 +168,23 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dataproto", description="Train with PPO or GRPO on Ray workers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, help: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Any, help: str, notes: str = "") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        added.epilog, added.formatter_class = notes, argparse.RawDescriptionHelpFormatter
         added.set_defaults(run=run)
         return added
 
-    train = command("train", _train, "train a model; with no options, a built-in one")
+    train = command("train", _train, "train a model; with no options, a built-in one", TRAINING)
     for setting in dataclasses.fields(Config):
         train.add_argument(f"--{setting.name.replace('_', '-')}", **_option(setting))
     train.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/DATE-TIME)")
     train.add_argument("--resume", action="store_true", help="carry on the run in --out")
     train.add_argument("--config", metavar="FILE.toml", help="any setting; an option here wins")
-    prompts = command("prompts", _prompts, "print a prompt file's rows as train reads them")
+    prompts = command("prompts", _prompts, "print a file's rows as train reads them", PROMPT_FILES)
     prompts.add_argument("file")
-    prompts.add_argument("--prompt-key", **_DESCRIBED["prompt_key"])
-    command("report", _report, "write DIR/report.html").add_argument("dir", metavar="DIR")
+    prompts.add_argument("--prompt-key", help=SETTINGS["prompt_key"], **_SPELLED["prompt_key"])
+    report = command("report", _report, "write DIR/report.html", RUN_FOLDER)
+    report.add_argument("dir", metavar="DIR")
     inspect = command("inspect", _inspect, "show a saved batch")
     inspect.add_argument("file")
     inspect.add_argument("--rows", type=int, default=3, metavar="N", help="default: 3")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults suit the built-in model. `docs/training.md` says what each setting does."""
+    """The defaults suit the built-in model. `help.py` says what each setting does."""
 
     model: str | None = None
     prompts: str | None = None

@@ -1,4 +1,4 @@
-"""A run on disk: its settings, logs and checkpoints. `docs/training.md` has the layout."""
+"""A run on disk: its settings, logs and checkpoints. `dataproto report --help` has the layout."""
 
 import dataclasses
 import fcntl

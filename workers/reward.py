@@ -50,6 +50,21 @@ class Reward(Worker):
     >>> rows = {"prompt": ["1+1="], "response": ["2"], "row": [{"answer": "2"}], "seed": [0]}
     >>> reward.score(DataProto(None, rows)).batch["scores"]
     tensor([1.])
+
+    `prompt` is the text that the model saw, and `row` a copy of the prompt's row. The response is
+    the text as the model wrote it, without the token that ended it.
+
+    In verl's form, `ground_truth` is the row's `reward_model.ground_truth`, or else its
+    `ground_truth`, `answer` or `solution`, as it is. A row with none is refused. `data_source` and
+    `extra_info` are those columns, or else None and an empty dict.
+
+    In TRL's form, one call gets whole groups of a batch. It may ask for `prompts`, `completions`,
+    `completion_ids`, any column, `log_extra` and `log_metric`, but not `trainer_state`. Where a
+    prompt is messages, its completion is a list of one message. A result of None is a failure.
+
+    An extra cannot be named `mean`, `std`, `min` or `max`. The function may use a process pool with
+    any start method. Seeding holds up to an `async` function's first `await`, and in TRL's form for
+    one number of workers.
     """
 
     def __init__(
