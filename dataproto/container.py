@@ -63,6 +63,14 @@ class DataProto:
     [3, 2]
     >>> data[data.batch["ids"] > 2].non_tensor_batch["text"].tolist()
     ['d', 'e']
+
+    Row operations work on jagged and nested columns, on no rows, and under `no_grad`,
+    `inference_mode` and autocast. Jagged columns whose rows have the same lengths go on sharing
+    their offsets, which torch needs for `a * b`. A method that works in place gives the batch a new
+    `TensorDict`.
+
+    A pickle is for transport. With protocol 5 each column is an out-of-band buffer, and a slice
+    sends only its own bytes. Tensors arrive on the CPU, writable and without their autograd graph.
     """
 
     if TYPE_CHECKING:  # pyright takes a plain attribute of this class for an unknown descriptor.
@@ -226,6 +234,13 @@ class DataProto:
         >>> parts = [DataProto({"ids": torch.tensor([row])}) for row in ([1], [2, 3])]
         >>> DataProto.concat(parts, pad_values={"ids": 0}).batch["ids"].tolist()
         [[1, 0], [2, 3]]
+
+        Differences that come only from how the rows fell among the parts are removed:
+
+        - A part with no rows or no columns gives only its settings and metrics.
+        - NumPy arrays take their common dtype, and raise if that would change a value.
+        - Where NumPy made a dimension of equally long lists, each row is a list again.
+        - Jagged tensors become ragged on the axis in which their rows differ.
         """
         if isinstance(data, DataProto) or not isinstance(data, Iterable):
             raise DataProtoError("concat takes a list of batches: DataProto.concat([a, b]).")
@@ -234,7 +249,12 @@ class DataProto:
 
     @classmethod
     def load_from_disk(cls, filepath: str | os.PathLike[str], allow_pickle: bool = False) -> Self:
-        """Read a saved batch. `allow_pickle` lets the file run code: use it for your own only."""
+        """Read a saved batch. `allow_pickle` lets the file run code: use it for your own only.
+
+        Plain data needs no pickle: None, numbers, text, bytes, lists, tuples, sets, dicts, arrays
+        and tensors, nested up to 100 deep. A damaged, foreign or newer file raises
+        `DataProtoError`. NumPy 1.26 loads a `StringDType` column as objects.
+        """
         data = cls._of(*storage.load(filepath, allow_pickle))
         data._length()
         return data
@@ -246,7 +266,10 @@ class DataProto:
     @overload
     def __getitem__(self, item: Slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
     def __getitem__(self, item: Any) -> DataProtoItem | Self:
-        """One row for an integer; a batch for a slice, a list of positions or a boolean mask."""
+        """One row for an integer; a batch for a slice, a list of positions or a boolean mask.
+
+        A `torch.uint8` index raises, since torch would take it for a mask and NumPy for positions.
+        """
         if type(item) is int:
             return self._item(item)
         if isinstance(item, Tensor | np.ndarray) and not item.ndim:
@@ -354,6 +377,14 @@ class DataProto:
         [[6, 1], [4, 3]]
         >>> parts.join(part.batch["length"] * 10 for part in parts).tolist()
         [60, 10, 40, 30]
+
+        The parts are as few as first-fit-decreasing packing can make. With `balance=by`, call this
+        on the whole shard: after a row operation it raises on every rank, as a row over the budget
+        does. Columns may change, as long as `by` does not grow. A rank with no rows has none to
+        copy, so it needs `pad=True`. With another `by`, each rank plans alone.
+
+        A rank finds the common number from all shards' costs, which come with its rows. That took
+        at most 20 ms for 300 shards of 256 rows.
         """
         return MicroBatches(self, max_tokens, by, padded)
 
@@ -524,6 +555,9 @@ class DataProto:
 
         >>> DataProto({"mask": torch.tensor([[1, 1, 0], [1, 0, 0]])}).total("mask")
         3
+
+        A total is never sent with a result or saved. On a batch that the method builds anew, it
+        raises.
         """
         if (check := self._filler_check()) is not None:
             check.note_total(self._row_mask)
@@ -538,7 +572,11 @@ class DataProto:
         return shard.total_of(self._row_sums(column)[self._real_rows().numpy()])
 
     def equals(self, other: object) -> bool:
-        """Whether all four fields have equal values. NaN equals NaN."""
+        """Whether all four fields have equal values. NaN equals NaN.
+
+        Two objects are equal if `==` says so or if they would pickle the same state, so a tokenizer
+        equals its copy. `union` and `concat` compare in the same way.
+        """
         return (
             isinstance(other, DataProto)
             and (self._length() == other._length() or not self._has_columns())
@@ -560,7 +598,11 @@ class DataProto:
         return bool(self._meta_info.get(AUTO_PADDING_KEY) or DataProtoConfig.auto_padding)
 
     def to_tensordict(self) -> TensorDictBase:
-        """One `TensorDict`, with the other fields as non-tensor entries."""
+        """One `TensorDict`, with the other fields as non-tensor entries.
+
+        Join batches with `concat`: under tensordict 0.10, `torch.cat` of these keeps only the first
+        one's settings and metrics.
+        """
         return tensordicts.put_together(self._length(), *self._shallow_copy()._fields())
 
     def get_data_info(self) -> str:
@@ -577,7 +619,18 @@ class DataProto:
         return display.table(title, self.batch, arrays, self._meta_info or (), self._metrics)
 
     def save_to_disk(self, filepath: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, which appears whole or not at all."""
+        """Write one safetensors file, which appears whole or not at all.
+
+        It keeps all four fields and the row mask. Every later release opens it. Version 2 has:
+
+        - the metadata `format` ("dataproto"), `version`, and a `sha256` of every tensor's name,
+          dtype, shape and bytes.
+        - `batch/NAME` for each dense column of a common dtype, which any safetensors tool reads.
+        - `layout`, the fields as JSON in the encoding of `dataproto/plain.py`.
+        - `heap`, all other bytes, which `layout` refers to by range.
+
+        Version 1 is the same, without labels and distributions in the metrics.
+        """
         storage.save(filepath, self._shallow_copy()._fields())
 
     def __copy__(self) -> Self:

@@ -1,4 +1,4 @@
-"""The file format: one safetensors file for a batch. `docs/container.md` describes it."""
+"""The file format: one safetensors file for a batch. `save_to_disk` describes it."""
 
 import hashlib
 import json

@@ -41,6 +41,18 @@ class Chat:
     batch = chat.rows(reward=float("42" in message["content"]))
     ```
 
+    A request is matched to an earlier exchange by meaning. These do not count: the order of keys,
+    absent or empty content, a list of text parts, the JSON spelling of arguments, surrounding white
+    space and dropped reasoning. A conversation that branches gets a new row.
+
+    If the template has no system role, the system prompt joins the user's message. If it does not
+    show earlier tool calls, they are written into their message's text. The spelling of a special
+    token in a message stays text. `<tool_call>` is read as a call only if tools were offered.
+
+    Timing changes no seed and no order of rows. The nth of identical requests gets the nth sample,
+    though which of several parallel callers gets it is open. Serving two chats at once with one
+    seed and first request raises, since they would sample the same replies.
+
     Args:
         tokenizer: A Hugging Face tokenizer.
         generate: `generate(tokens, seed=, max_tokens=, stop=)` returns an awaitable of two lists:

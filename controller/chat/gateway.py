@@ -48,6 +48,16 @@ class Gateway:
         answer = await agent(question, base_url=endpoint.url, api_key=endpoint.key)
     ```
 
+    It speaks `/v1/chat/completions`, `/v1/responses` with `previous_response_id`, `/v1/messages`
+    with `thread`, and `/v1/models`. A streamed reply is sent once it is finished.
+
+    - `model`, `temperature`, `top_p` and `seed` are ignored. A limit on tokens can only lower the
+      chat's. `tool_choice` and `response_format` are accepted, and not enforced.
+    - `n` above 1, `logprobs`, images, hosted tools and a prefilled reply get a 400 that names them.
+      So does nesting beyond 100. Too long a prompt gets `context_length_exceeded`.
+    - A body above 32 MB gets 413, any key but an open block's 401, and a failure of `generate` 500.
+    - A request takes over an identical one whose connection closed before its reply was written.
+
     Args:
         host: The address to listen on. The traffic is not encrypted. With `"0.0.0.0"`, endpoints
             name this machine by its host name.
@@ -74,6 +84,8 @@ class Gateway:
         The endpoint has the `url`, which ends in `/v1`, a random `key`, and `env`, the variables
         that OpenAI's and Anthropic's clients read. Leaving the block cancels what is still being
         generated. If `generate` has failed, the block raises that, whatever the agent made of it.
+
+        `generate` runs on the block's event loop. If that is blocked for a minute, the block fails.
         """
         if not isinstance(chat, Chat):
             raise DataProtoError(f"serve takes a Chat, not a {type(chat).__name__}.")

@@ -35,6 +35,22 @@ class Checkpoints:
         checkpoints.save(step)
     ```
 
+    An optimizer's state is saved by its parameters' names, without wrappers such as DDP and
+    `torch.compile`. A `grad` that no optimizer has used yet is saved, but not the sums that FSDP2
+    keeps to itself while its gradient sync is off. If a stream has another `batch_size`, `ahead` or
+    `max_staleness`, the units that were under way start afresh.
+
+    Step N is in the subfolder `step-N`, which you may copy or delete whole. Version 1 has:
+
+    - `checkpoint.json`: the version, the step, its tags, and an XXH3 checksum of every other file.
+      The checksums detect damage, and not tampering.
+    - `GROUP/.metadata` and `GROUP/*.distcp`: the tensors. One that differs from an earlier rank's
+      is under `rank-N`.
+    - `GROUP/rank-N.pickle`: the rank's random generators, and all its state but the tensors.
+    - `GROUP/contents.json`: which state differs by rank.
+    - `driver-state/`: the same, for the driver's objects.
+    - `STREAM/`: what `Stream.save` writes.
+
     Args:
         folder: Every rank must see it at the same path. From the first `resume` or `save`, other
             processes are kept out of it for as long as this object lives.
@@ -79,6 +95,8 @@ class Checkpoints:
         This waits for the units under way, and raises any call's failure that nobody has read.
         Saving the newest step again replaces it. An older step raises, unless the run was resumed
         from before it, and then the later ones go.
+
+        A save that fills the disk raises, and leaves the earlier checkpoints as they were.
 
         Args:
             step: The number that `resume` will return.

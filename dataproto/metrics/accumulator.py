@@ -59,6 +59,9 @@ class MetricAccumulator:
 
         With a `weight`, each key of the kind `mean` counts with that weight, so `weight=1` makes
         each step count once. With none, each element counts once.
+
+        A distribution always counts elements, and a timer is averaged over the adds that had it.
+        Remembering an entry takes under a byte. A counter's total is exact up to 2^53.
         """
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(MetricAccumulator.add)(self, metrics, weight)
@@ -94,6 +97,9 @@ class MetricAccumulator:
         """End the interval, and return it reduced as by `reduce_metrics`.
 
         With a process `group`, all its ranks must call this, and each gets the result over all.
+
+        That takes two collectives, whatever keys each rank has. Each rank must have added only what
+        it measured itself. A timer is then the slowest rank's average.
         """
         with self._lock:
             shares = [self._share()] if group is None else _gathered(self._share_or_error(), group)

@@ -22,7 +22,12 @@ class Logger(ABC):
     """
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
-        """Log the result of `reduce_metrics` or `flush`, or any dict of numbers, at `step`."""
+        """Log the result of `reduce_metrics` or `flush`, or any dict of numbers, at `step`.
+
+        A distribution's histogram, of up to 64 equal bins, rides on the value of `KEY/p50`, which
+        is a subclass of `float`. So it survives renaming and filtering the dict. `float()` drops
+        it, as `yaml.safe_dump` and `torch.load(weights_only=True)` need.
+        """
         numbers, distributions = {}, {}
         for key, value in metrics.items():
             try:

@@ -64,6 +64,14 @@ class Metrics(MutableMapping[str, list[float]]):
     >>> metrics.add("loss", 11.0, weight=1)
     >>> metrics["loss"], reduce_metrics(metrics)["loss"]
     ([1.0, 11.0], 2.0)
+
+    `m[key] = 0.5` replaces the key's entries, and `m[key].append(0.5)` adds one. A nested dict
+    gives keys such as `actor/loss`. Passed on whole, `m[key]` keeps its kind and weights, so keys
+    can be renamed in a dict comprehension; `list(m[key])` forgets them. In a plain dict, `max` or
+    `min` as any word of the last segment means that extreme, as in verl.
+
+    In a worker, the entries that came with the input return only if the result carries them. A
+    `Metrics` of the worker's own, or a batch that it has kept from an earlier call, stays its own.
     """
 
     # New entries go to `_recent`. A copy or a merge freezes them into a layer that both sides
@@ -113,6 +121,22 @@ class Metrics(MutableMapping[str, list[float]]):
         >>> metrics.add("solved", [1, 0, 1], by=["math", "math", "code"])
         >>> reduce_metrics(metrics)["solved/by/math"]
         0.5
+
+        A new batch with as many rows as the method's shard is taken to have the shard's filler. If
+        such a value is recorded anywhere else and returned, the method raises unless it read
+        `row_mask`.
+
+        Naming two kinds for a key raises. `std` is the population's. `last` is for one number that
+        all ranks share, such as a learning rate. A distribution takes no weights, and must be named
+        wherever its key is recorded. The labels `1`, `1.0` and `"1"` are the same.
+
+        A single number with a mask stands for every unmasked element. In a sum that would multiply
+        a total by the mask's size, so it raises. To count the elements, add the number 1. A sum of
+        a sharded `DTensor` raises too, since each rank would count it whole: add its `to_local()`.
+
+        On a device, values are reduced in float64 (float32 on MPS), with one such copy and at most
+        30 operations. They reach the host together when first read or sent, on any CUDA stream.
+        Under `torch.compile` an `add` breaks the graph, so with `fullgraph=True` record outside.
         """
         if is_dynamo_compiling():  # Recording is a side effect, and has no graph.
             return torch.compiler.disable(Metrics.add)(
@@ -212,6 +236,11 @@ class Metrics(MutableMapping[str, list[float]]):
         >>> metrics.add("length", range(1, 101), reduce="distribution")
         >>> metrics.quantile("length", 0.75)
         75.0
+
+        Elements are rounded to seven significant bits and counted, so whole numbers up to 128 are
+        exact. Below float32's range a magnitude counts as zero, and above it as the key's extreme.
+        Each of the 35,461 rounded values takes 10 bytes if it occurs. Until it is read, an entry on
+        a device takes up to 284 kB, and as much for each label.
         """
         if not isinstance(q, numbers.Real) or not 0 <= float(q) <= 1:
             raise DataProtoError(f"A quantile of {key!r} must be from 0 to 1, not {q!r}.")
