@@ -8,25 +8,31 @@ hooks: [docs/site_hooks.py]
 nav:
   - Overview: index.md
   - tutorial.md
-  - Manual:
-      - container.md
+  - Train:
+      - agents.md
+      - training.md
+  - Build a training loop:
+      - streams.md
+      - episodes.md
+      - weights.md
+      - checkpoints.md
       - metrics.md
+  - Call workers:
+      - container.md
       - workers.md
       - futures.md
       - queues.md
       - order.md
-      - weights.md
-      - streams.md
-      - episodes.md
-      - checkpoints.md
-      - agents.md
+  - Scale up:
       - clusters.md
+      - replicas.md
+      - performance.md
+  - Mend a run:
       - errors.md
       - troubleshooting.md
       - tracing.md
-      - training.md
+  - Move here:
       - from-verl.md
-      - performance.md
       - changelog.md
   - API reference:
       - api/dataproto.md

@@ -109,7 +109,10 @@ class RayWorkerGroup(WorkerGroup[Any]):
     """A `WorkerGroup` on a resource pool. `worker_env` adds variables to each worker's environment.
 
     `use_gpu=False` reserves no GPUs, whatever the pool says. `name_prefix`, `device_name`,
-    `bin_pack` and `ray_wait_register_center_timeout` have no effect.
+    `bin_pack` and `ray_wait_register_center_timeout` have no effect; use `start_timeout`.
+
+    `worker_env` may not name a variable that the group sets, such as `WORLD_SIZE`. A `PYTHONPATH`
+    there comes before the driver's `sys.path`.
     """
 
     def __init__(
