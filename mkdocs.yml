@@ -31,7 +31,7 @@ nav:
       - errors.md
       - troubleshooting.md
       - tracing.md
-  - Move here:
+  - Migrate:
       - from-verl.md
       - changelog.md
   - API reference:

@@ -43,6 +43,10 @@ class Dispatch:
     `collect_fn(group, results)` makes the call's result. With `pad` or `balance`, `dispatch_fn`
     gets a batch whose `chunk(group.world_size)` gives the planned shards. These functions and a
     `fallback` may call a group. Such a call goes just ahead of the one that they serve.
+
+    If no batch of a call has any column, as when every row fell back to `DataProto()`, there is
+    nothing to plan by. A method whose options name a column is then not run, if its mode returns a
+    batch. The result has no rows, and keeps the input's metrics.
     """
 
     DP_COMPUTE_PROTO: Final = RowsToBatch("DP_COMPUTE_PROTO")
@@ -220,9 +224,6 @@ def register(
     @register(Dispatch.DP_COMPUTE_PROTO, balance="attention_mask", totals=["response_mask"])
     def update(self, data): ...
     ```
-
-    If no batch of a call has any column, as when every row fell back to `DataProto()`, a method
-    that names a column here and returns a batch is not run. The result has the input's metrics.
 
     Args:
         dispatch_mode: A mode of `Dispatch`, or a dict of your own `dispatch_fn` and `collect_fn`.
