@@ -103,8 +103,8 @@ class Dispatch:
         those of the whole call.
 
         An async piece is cancelled at its timeout, and its worker is lost if it has not ended 3
-        seconds later. It gets longer while a plain method or a `replay` call may be blocking the
-        event loop: its timeout once more, or the group's if the worker cannot be replaced.
+        seconds later. If a plain method or a `replay` call may be blocking the event loop, the
+        piece first gets its timeout once more, or the group's if the worker cannot be replaced.
 
         If a worker is lost with several pieces, none uses up a try. Each runs again alone, so that
         a second loss shows which is to blame. A retry waits up to 300 seconds for a worker that has

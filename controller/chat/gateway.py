@@ -55,7 +55,8 @@ class Gateway:
       chat's. `tool_choice` and `response_format` are accepted, and not enforced.
     - `n` above 1, `logprobs`, images, hosted tools and a prefilled reply get a 400 that names them.
       So does nesting beyond 100. Too long a prompt gets `context_length_exceeded`.
-    - A body above 32 MB gets 413, any key but an open block's 401, and a failure of `generate` 500.
+    - A body above 32 MB gets a 413. A key that belongs to no open `serve` block gets a 401. If
+      `generate` fails, the request gets a 500.
     - A request takes over an identical one whose connection closed before its reply was written.
 
     Args:

@@ -59,7 +59,8 @@ class Stream:
 
     Without `sync`, an episode must hold no lock that episodes share while it awaits a call: a later
     one could hold it behind a load, which waits for an earlier one that needs it. A task that an
-    episode starts has that episode's place in the order, so it should make no other's calls.
+    episode starts has that episode's place in the order, so do not use such a task to make the
+    calls of other episodes.
 
     Args:
         source: `source(i)` is unit `i`, or None at the end. It may be asked for a unit again.
