@@ -128,19 +128,19 @@ def record(track: Track, rank: int, method: str, timing: Timing, failed: bool) -
 
 
 def _events(spans: list[_Span]) -> list[dict[str, Any]]:
-    # Thread ids start at 1, since some builds of Perfetto merge thread 0 with thread 1.
     tracks = sorted(dict.fromkeys(span.track for span in spans), key=lambda t: t is not DRIVER)
     pids = {track: pid for pid, track in enumerate(tracks, 1)}
-    events = [_name("process", pid, 1, track.name) for track, pid in pids.items()]
+    first = len(pids) + 1  # Perfetto puts a thread first if it has the id of its process.
+    events = [_name("process", pid, first, track.name) for track, pid in pids.items()]
     for track, pid in pids.items():
-        events += [_name("thread", pid, 1 + n, _row_name(track, n)) for n in range(track.size)]
+        events += [_name("thread", pid, first + n, _row_name(track, n)) for n in range(track.size)]
     # A viewer needs a thread's events not to overlap, so a row gets a lane for each that does.
     lane_ends: dict[tuple[Track, int], list[float]] = {}
     origin = min((span.start for span in spans), default=0.0)
     for track, row, name, start, end, details in sorted(spans, key=lambda span: span.start):
         ends = lane_ends.setdefault((track, row), [0.0])
         lane = next((n for n, last in enumerate(ends) if last <= start), len(ends))
-        pid, tid = pids[track], 1 + row + lane * track.size
+        pid, tid = pids[track], first + row + lane * track.size
         if lane == len(ends):
             events.append(_name("thread", pid, tid, f"{_row_name(track, row)}, slot {lane + 1}"))
         ends[lane : lane + 1] = [end]

@@ -58,7 +58,8 @@ class Weights(Mapping[str, Tensor], ByReference):
     tests, so wrap shards such as Megatron's with `DTensor.from_local`. Copies, and tied tensors in
     a dict, are stored once. A `Partial` placement, a missing shard or a quantized tensor raises.
 
-    Shards are stored in chunks of at most 25 MB, and a worker's memory grows by only a few. But a
+    Shards are stored in chunks of a sixteenth of the smallest node's store, from 24 to 128 MiB. A
+    worker copies at most 24 MiB for a chunk, as from a GPU, so its memory hardly grows. But a
     learner whose class has an `async def` first copies its whole part, since its other methods
     could change it. A reader on another node receives only the elements that it needs, which are
     freed at the next sync or a minute after their last use. A node's readers share one transfer,

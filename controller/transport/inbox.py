@@ -107,7 +107,7 @@ class Inbox:
                 "place. Clone what it changes, or drop copy=False."
             )
         invocation.check_loss()
-        if self.request.returns_weights:
+        if self.request.chunk_bytes:
             body: Packed = Packet(b"", [], [*map(detached, self.chunks(result))])
             return self._writer.manifest(), body
         if self.request.info is not None:
@@ -128,7 +128,8 @@ class Inbox:
 
     @functools.cached_property
     def _writer(self) -> Writer:
-        return Writer(has_peers=self.request.tasks > 1)
+        assert self.request.chunk_bytes is not None
+        return Writer(self.request.tasks > 1, self.request.chunk_bytes)
 
     def _read(self, at: ArgumentAt) -> Any:
         if isinstance(at, BatchAt):

@@ -40,7 +40,7 @@ class Request(NamedTuple):
     as_futures: tuple[ArgumentKey, ...]  # `materialize_futures=False`
     timeout: float | None  # after which an async piece is cancelled
     is_traced: bool
-    returns_weights: bool  # `Dispatch.WEIGHTS`
+    chunk_bytes: int | None  # of `Dispatch.WEIGHTS` alone
     # What the tasks share:
     tasks: int  # how many the call has
     info: ShardInfo | None  # if the call splits rows

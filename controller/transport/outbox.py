@@ -25,7 +25,7 @@ from controller.transport.packet import pack
 from controller.transport.reads import ReadPlanner
 from controller.transport.store import Node, Store, StoredObject, unpickling
 from controller.transport.values import StoredShards, StoredValue, ValueHeader, ValueList
-from controller.transport.weights.writer import Manifest
+from controller.transport.weights.writer import Manifest, chunk_bytes_for
 from dataproto.transit import ATOMS, Schema
 
 _unpickled_schema = functools.lru_cache(64)(pickle.loads)
@@ -41,6 +41,7 @@ class Outbox:
         self,
         tasks: Sequence[Mapping[ArgumentKey, Any]],
         nodes: Sequence[Set[Node]],
+        returns_weights: bool,
         **request: Any,
     ) -> list[Message]:
         """A message for each task's arguments, which will be read on one of the task's `nodes`.
@@ -51,6 +52,7 @@ class Outbox:
         own = [writer.assign(number, *task) for number, task in enumerate(zip(tasks, nodes))]
         shared = self._fields.shared if any(self._fields.shared) else None
         whole = Request(
+            chunk_bytes=chunk_bytes_for(self._store.capacity) if returns_weights else None,
             tasks=len(tasks),
             summed_keys=sums.wanted,
             batches=writer.batches,
@@ -59,7 +61,7 @@ class Outbox:
         )
         is_plain = not writer.batches and whole.info is None and isinstance(whole.method, str)
         first = self._store.put(pack(tuple(whole), is_plain=is_plain))
-        kind = WeightsMessage if whole.returns_weights else list
+        kind = WeightsMessage if returns_weights else list
         return [kind([first, *each]) for each in own]
 
     def result(self, reply: Reply, body: StoredObject) -> StoredBatch | StoredValue:

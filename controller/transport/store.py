@@ -1,6 +1,7 @@
 """The object store, as the driver sees it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ Derivation = tuple[Handle, Node, Callable[[Packed], Packed]]  # the arguments of
 
 class Store(Protocol):
     node: Node  # the driver's
+    capacity: float  # in bytes, of the node that has the least
 
     def put(self, packed: Packed) -> Handle:
         """Keep a snapshot, for as long as its handle lives."""
@@ -40,6 +42,7 @@ class ProcessStore:
     """A store in this process's own memory."""
 
     node: Node = None
+    capacity = math.inf
 
     def put(self, packed: Packed) -> Handle:
         if isinstance(packed, bytes):

@@ -16,7 +16,7 @@ from tests.dataproto.test_container import tensors
 def read(path, of_driver=False):
     """The events and the names of the threads: of the groups, or else of the driver."""
     events = json.loads(path.read_text())["traceEvents"]
-    assert min(event["tid"] for event in events) == 1
+    assert min(event["tid"] for event in events) > max(event["pid"] for event in events)
     driver = [e["pid"] for e in events if e["ph"] == "M" and e["args"]["name"] == "driver"]
     events = [event for event in events if (event["pid"] in driver) == of_driver]
     names = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}

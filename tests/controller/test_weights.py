@@ -385,16 +385,19 @@ def test_a_rank_that_dies_between_two_chunks_fails_the_call(backend, on_ray):
         learner.weights(layers)
 
 
-def test_a_model_is_stored_and_read_in_chunks_of_bounded_size(group):
-    def wide(worker):
-        return {"w": torch.arange(20_000_000, dtype=torch.int32).view(1, 2, -1)}
+@pytest.mark.parametrize(("form", "most"), [(dict, 128 << 20), (iter, 24 << 20)])
+def test_a_model_is_stored_and_read_in_chunks_of_bounded_size(group, form, most):
+    """What an iterator yields has to be copied, so its chunks are smaller."""
 
-    weights = group.weights(lambda worker: wide(worker) if worker.rank else None)
-    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= 24 << 20
+    def wide(worker):
+        return {"w": torch.arange(40_000_000, dtype=torch.int32).view(1, 2, -1)}
+
+    weights = group.weights(lambda worker: form(wide(worker).items()) if worker.rank else None)
+    assert max(chunk.size for chunk in weights._reader.chunks.values()) <= most
     assert weights["w"].equal(wide(None)["w"])
-    assert weights.get_slice("w")[0, :, ::4_500_000].tolist() == [
-        [0, 4_500_000, 9_000_000],
-        [10_000_000, 14_500_000, 19_000_000],
+    assert weights.get_slice("w")[0, :, ::9_000_000].tolist() == [
+        [0, 9_000_000, 18_000_000],
+        [20_000_000, 29_000_000, 38_000_000],
     ]
 
 

@@ -30,6 +30,7 @@ def store_of(session: object) -> RayStore:
 class RayStore:
     def __init__(self, session: object, cutters: Mapping[Node, Any] | None = None) -> None:
         self.node: Node = ray.get_runtime_context().get_node_id()
+        self.capacity = 0.0  # until a group has started
         self._session = session
         self._cutters = dict(cutters or {})
         self._groups: dict[object, Iterable[Node]] = {}  # with their nodes
@@ -103,6 +104,8 @@ class RayStore:
     def attach(self, group: object, nodes: Iterable[Node]) -> None:
         """Start the cutters that a group will need, since each takes seconds to import torch."""
         self._groups[group] = nodes
+        resources = (each["Resources"] for each in ray.nodes() if each["Alive"])
+        self.capacity = min(each.get("object_store_memory", 0) for each in resources)
         if len(involved := {self.node, *nodes}) > 1:
             for node in involved:
                 self._cutter(node)

@@ -25,8 +25,8 @@ from controller.transport.weights.geometry import (
 )
 from dataproto import DataProtoError
 
-# Ray spends milliseconds on each object, but fetches one twice if a store holds only a few of them.
-CHUNK_BYTES = 24 << 20
+CHUNK_BYTES = 24 << 20  # the most that is copied for one chunk, and its size in a small store
+_LARGEST_CHUNK, _CHUNKS_IN_A_STORE = 128 << 20, 16
 STACK_BYTES = 12 << 20  # glibc reuses blocks of under 32 MiB, and maps larger ones afresh.
 SMALL_BYTES = 256 << 10  # Below this, a tensor costs less to copy into a stack than to keep apart.
 _SAMPLES = 1024
@@ -62,16 +62,21 @@ class _Stack(NamedTuple):
     tensors: list[Tensor]
 
 
+def chunk_bytes_for(store_bytes: float) -> int:
+    """Ray spends milliseconds on each object, but fetches one twice if a store holds only a few."""
+    return int(min(max(store_bytes / _CHUNKS_IN_A_STORE, CHUNK_BYTES), _LARGEST_CHUNK))
+
+
 class Writer:
     """`has_peers` says whether the call has other ranks, whose tensors these are compared with."""
 
-    def __init__(self, has_peers: bool) -> None:
-        self._has_peers = has_peers
+    def __init__(self, has_peers: bool, chunk_bytes: int) -> None:
+        self._has_peers, self._chunk_bytes = has_peers, chunk_bytes
         self._names: dict[str, None] = {}
         self._items: list[ManifestItem] = []
         self._unstored: dict[Any, _Stack] = {}
         self._waiting: dict[Any, _Stack] = {}
-        self._waiting_bytes = 0
+        self._waiting_bytes = self._copied_bytes = 0  # The second is a part of the first.
         self._sizes: list[int] = []
         self._layouts = Layouts()
         self._by_address: dict[int, str] = {}
@@ -94,14 +99,12 @@ class Writer:
             elif is_stable and (first := self._tied_to(name, local, layout, result)):
                 self._ties.setdefault(first, []).append(name)
             elif size < SMALL_BYTES:
-                if self._waiting_bytes + size > CHUNK_BYTES:
-                    yield self._chunk()
-                key = id(layout), local.dtype, local.device, self._waiting_bytes // STACK_BYTES
+                yield from self._make_room(size, is_copied=True)
+                key = id(layout), local.dtype, local.device, self._copied_bytes // STACK_BYTES
                 self._add(key, name, local, layout, is_stable)
             else:
                 for slab, box in slabs(local.detach(), layout.box, CHUNK_BYTES // 2):
-                    if self._waiting_bytes + slab.nbytes > CHUNK_BYTES:
-                        yield self._chunk()
+                    yield from self._make_room(slab.nbytes, not (is_stable and _is_storable(slab)))
                     self._add((name, box), name, slab, layout._replace(box=box), is_stable)
         if self._waiting:
             yield self._chunk()
@@ -127,13 +130,22 @@ class Writer:
         other, its_layout = self._layouts.of(first, result[first])
         return first if its_layout == layout and is_same_view(local, other) else None
 
+    def _make_room(self, size: int, is_copied: bool) -> Iterator[Packed]:
+        copied = size * is_copied
+        if (
+            self._waiting_bytes + size > self._chunk_bytes
+            or self._copied_bytes + copied > CHUNK_BYTES
+        ):
+            yield self._chunk()
+        self._waiting_bytes += size
+        self._copied_bytes += copied
+
     def _add(self, key: Any, name: str, local: Tensor, layout: Layout, is_stable: bool) -> None:
         if not is_stable or type(local) not in PLAIN:
             local = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local.detach())
         stack = _stack_in(self._waiting, key, layout, local)
         stack.names.append(name)
         stack.tensors.append(local)
-        self._waiting_bytes += local.nbytes
 
     def _chunk(self) -> Packed:
         stacks: list[Tensor] = []
@@ -148,7 +160,7 @@ class Writer:
             )
             stacks.append(stack)
         self._sizes.append(self._waiting_bytes)
-        self._waiting, self._waiting_bytes = {}, 0
+        self._waiting, self._waiting_bytes, self._copied_bytes = {}, 0, 0
         return pack(stacks)
 
 
@@ -172,6 +184,12 @@ def _stack_in(stacks: dict[Any, _Stack], key: Any, layout: Layout, local: Tensor
     if (stack := stacks.get(key)) is None:
         stack = stacks[key] = _Stack(layout, local.dtype, [], [])
     return stack
+
+
+def _is_storable(tensor: Tensor) -> bool:
+    """Whether the store can read it where it lies."""
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return type(tensor) in PLAIN and tensor.is_cpu and tensor.is_contiguous() and not is_lazy
 
 
 @torch.no_grad()
