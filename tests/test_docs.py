@@ -71,7 +71,6 @@ def test_the_example_in_verls_spellings(capsys):
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="torchrun listens on every interface")
-@pytest.mark.ray
 def test_the_torchrun_example():
     script = ROOT / "examples/torchrun_metrics.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]

@@ -154,7 +154,6 @@ def _flush_on(rank, folder):
     dist.destroy_process_group()
 
 
-@pytest.mark.ray
 def test_three_processes_with_different_keys_get_the_drivers_result(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_flush_on, (tmp_path,), nprocs=3)

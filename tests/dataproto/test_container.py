@@ -348,7 +348,6 @@ def test_verls_dict_functions():
     assert reduce_metrics(log) == {"actor/loss": 2}
 
 
-@pytest.mark.ray
 def test_importing_brings_no_ray_and_changes_no_setting():
     script = """
 import gc, logging, sys, torch, tensordict

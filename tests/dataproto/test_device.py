@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -42,7 +41,6 @@ def _record_dtensors(rank, folder):
     os._exit(0)
 
 
-@pytest.mark.ray
 def test_a_dtensor_counts_as_its_full_tensor(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_record_dtensors, (tmp_path,), nprocs=2)

@@ -42,7 +42,6 @@ def test_the_page_has_every_chart(page):
 
 
 @pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromium and chromedriver")
-@pytest.mark.ray
 def test_a_browser_shows_a_response_as_text_and_fetches_nothing(page, tmp_path):
     from selenium import webdriver
 

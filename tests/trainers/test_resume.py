@@ -103,7 +103,6 @@ def test_a_version_1_run_keeps_the_defaults_of_newer_settings(tmp_path, capsys):
     assert "temperature = 0.5: the run has 1.0" in capsys.readouterr().err
 
 
-@pytest.mark.ray
 def test_a_driver_killed_while_it_first_writes_its_settings_starts_again(tmp_path):
     script = """
 import os, sys

@@ -64,7 +64,6 @@ def test_a_finished_run_carries_on_as_an_unbroken_one(tmp_path, unbroken, log_ev
     assert without_times(tmp_path / "b") == without_times(unbroken)
 
 
-@pytest.mark.ray
 def test_a_driver_killed_during_a_checkpoint_resumes_exactly(tmp_path, unbroken):
     script = """
 import os, sys

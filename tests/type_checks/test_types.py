@@ -14,7 +14,6 @@ from controller import Dispatch, Worker, WorkerError, WorkerGroup, register, typ
 HERE = Path(__file__).parent
 
 
-@pytest.mark.ray
 def test_mypy_accepts_the_right_calls_and_reports_each_wrong_one(tmp_path):
     options = [f"--config-file={HERE / 'mypy.ini'}", f"--cache-dir={tmp_path}"]
     mypy = [sys.executable, "-m", "mypy", *options, HERE / "right.py", HERE / "wrong.py"]

@@ -199,7 +199,6 @@ print(answer.content[0].text)
 """
 
 
-@pytest.mark.ray
 async def test_a_subprocess_needs_only_the_endpoints_variables(gateway):
     engine = Engine("the cat", "a mat")
     chat = Chat(engine.tokenizer, engine, seed=0)

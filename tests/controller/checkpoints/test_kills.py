@@ -63,7 +63,6 @@ def test_a_save_that_stops_at_any_rename_leaves_the_old_steps_or_the_new(tmp_pat
     assert found == [old] * 2 + [new] * 4 and checkpoints.steps == [1, 2]
 
 
-@pytest.mark.ray
 def test_the_driver_is_killed_at_random_moments(one, tmp_path):
     unbroken = train(tmp_path / "unbroken", one)
     assert [each["step"] for each in unbroken] == [1, 2, 4, 5, 6]

@@ -50,8 +50,8 @@ def crowd():
     return max(counts)
 
 
-@pytest.mark.ray  # It needs a process in which no other test's group is open.
 def test_threads_are_bounded_and_none_stays():
+    """In a process of its own, where no other test's group is open."""
     script = f"""
 from {__name__} import crowd, ours
 from controller.control.pool import MOST_THREADS
