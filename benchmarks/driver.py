@@ -44,7 +44,9 @@ def run() -> None:
     with fresh_ray(), WorkerGroup(Sleeper, 2) as two, WorkerGroup(Sleeper, 6) as six:
         workers = [BareSleeper.remote() for _ in range(6)]
         few, many = a_call(two, workers[:2]), a_call(six, workers)
-        target("six ranks, CPU over bare Ray's", many["dataproto"] / many["bare Ray"], most=1.5)
+        for name, times in ("two", few), ("six", many):
+            ratio = times["dataproto"] / times["bare Ray"]
+            target(f"{name} ranks, CPU over bare Ray's", ratio, most=1.5)
         show("a further rank, CPU", {name: (many[name] - few[name]) / 4 for name in few})
 
         data, pool = numbered(columns(PIECES, 256)), ActorPool(workers)

@@ -127,7 +127,7 @@ def cost_of_a_turn(produce: functools.partial) -> None:
         ratio = turn["dataproto"] / turn["bare Ray"]
         target(f"{count:,} episodes, CPU over bare Ray's", ratio, most=0.8)
     show("a lone turn", turn := each_turn(1, 100, 11, time.perf_counter))
-    target("a lone turn, time over bare Ray's", turn["dataproto"] / turn["bare Ray"], most=2)
+    target("a lone turn, time over bare Ray's", turn["dataproto"] / turn["bare Ray"], most=1.45)
 
 
 def timed_episodes() -> Iterator[Turns]:
