@@ -26,6 +26,7 @@ from controller.call.spec import Submitted, spec_of
 from controller.call.submit import Hold, noted, raise_unread, result_of, submit, unread
 from controller.control import waiting
 from controller.control.caller import CALLER
+from controller.control.interrupts import uninterrupted
 from controller.control.order import LAST, just_before
 from controller.dispatch.lists import OneToAll
 from controller.dispatch.mode import CallSpec, Options
@@ -141,6 +142,8 @@ class Runtime:
             self._summed_keys.update(keys)
             if self.scheduler in schedulers.running:
                 sums.want(self.scheduler, self._summed_keys)
+                if self.scheduler.closing is not None:  # It may have closed just before that.
+                    sums.want(self.scheduler, ())
 
     def restart(self) -> None:
         waiting.refuse_to_block("restart()")
@@ -169,13 +172,19 @@ class Runtime:
         with self._changing:
             if self._change is not None:  # Ctrl-C may have cut the wait for it short.
                 _wait_for(self._change)
-            scheduler.world_size = min(scheduler.world_size, replicas * scheduler.group.size)
-            # The schedule must know of every call that may be planned for a replica that leaves.
-            planned = scheduler.submitting.copy()
-            while not planned.isdisjoint(scheduler.submitting.copy()):
-                time.sleep(0.001)
-            self._change = change = Change(scheduler, "be resized")
-            scheduler.post(scheduler.resize, replicas, change)
+            before, change = scheduler.world_size, Change(scheduler, "be resized")
+            try:
+                scheduler.world_size = min(before, replicas * scheduler.group.size)
+                # The schedule must know of each call that may be planned for a replica that leaves.
+                planned = scheduler.submitting.copy()
+                while not planned.isdisjoint(scheduler.submitting.copy()):
+                    time.sleep(0.001)
+                with uninterrupted():
+                    self._change = change
+                    scheduler.post(scheduler.resize, replicas, change)
+            finally:
+                if self._change is not change:  # Ctrl-C came first.
+                    scheduler.world_size = before
             _wait_for(change, raises=True)
 
     def close(self, seconds: float = CLOSE_TIMEOUT, leaving: BaseException | None = None) -> None:

@@ -146,6 +146,26 @@ def test_a_group_whose_state_no_newcomer_could_have_does_not_grow(copies, sets_s
     assert copies.replicas == 3
 
 
+def test_ctrl_c_in_a_resize_that_waits_for_another_threads_call_changes_nothing(copies):
+    is_planning = threading.Event()
+
+    class SlowToPickle:
+        def __reduce__(self):
+            is_planning.set()
+            eventually(lambda: copies.replicas == 1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            eventually(lambda: copies.replicas == 3)
+            return int, (7,)
+
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(copies.load, SlowToPickle())
+        is_planning.wait()
+        with pytest.raises(KeyboardInterrupt):
+            copies.resize(1)
+        loading.result()
+    assert (states(copies), versions(copies)) == (["serving"] * 3, [7] * 6)
+
+
 def test_only_a_group_with_replicas_is_resized():
     with (
         WorkerGroup(Copy, 2, backend="local") as group,

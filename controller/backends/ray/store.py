@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, cast
 
@@ -32,6 +33,7 @@ class RayStore:
         self.node: Node = ray.get_runtime_context().get_node_id()
         self.capacity = 0.0  # until a group has started
         self._session = session
+        self._lock = threading.RLock()  # for the rest, so that no cut is asked of an ended cutter
         self._cutters = dict(cutters or {})
         self._groups: dict[object, Iterable[Node]] = {}  # with their nodes
         self._lent: set[Node] = set()  # whose cutters some weights may need
@@ -70,8 +72,9 @@ class RayStore:
 
     def derive(self, handle: Handle, node: Node, function: Callable[[Packed], Packed]) -> Handle:
         self.check()
-        apply = self._cutter(node).dataproto_apply.options(max_task_retries=2)
-        return apply.remote(function, handle)
+        with self._lock:
+            apply = self._cutter(node).dataproto_apply.options(max_task_retries=2)
+            return apply.remote(function, handle)
 
     def derive_once(self, source: str, derivations: Sequence[Derivation]) -> list[Handle]:
         # In a list, a reference stays one, so the cutter can tell which object it is asked for.
@@ -94,34 +97,37 @@ class RayStore:
 
     def for_workers(self, nodes: Set[Node]) -> RayStore:
         self.check()
-        has_others = bool(self._cutters or nodes - {self.node})
-        self._lent.update(nodes if has_others else ())
-        return RayStore(self._session, {n: self._cutter(n) for n in nodes if has_others})
+        with self._lock:
+            has_others = bool(self._cutters or nodes - {self.node})
+            self._lent.update(nodes if has_others else ())
+            return RayStore(self._session, {n: self._cutter(n) for n in nodes if has_others})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _store_with, (self._cutters,)
 
     def attach(self, group: object, nodes: Iterable[Node]) -> None:
         """Start the cutters that a group will need, since each takes seconds to import torch."""
-        self._groups[group] = nodes
         resources = (each["Resources"] for each in ray.nodes() if each["Alive"])
         self.capacity = min(each.get("object_store_memory", 0) for each in resources)
-        if len(involved := {self.node, *nodes}) > 1:
-            for node in involved:
-                self._cutter(node)
+        with self._lock:
+            self._groups[group] = nodes
+            if len(involved := {self.node, *nodes}) > 1:
+                for node in involved:
+                    self._cutter(node)
 
     def detach(self, group: object) -> None:
         """End the cutters of nodes that no group uses, so that an autoscaler can free those.
 
         Weights that are kept for a replay may still need one. Ray ends that when they are dropped.
         """
-        self._groups.pop(group, None)
-        used = {node for nodes in self._groups.copy().values() for node in (self.node, *nodes)}
-        for node in self._cutters.copy().keys() - used:
-            cutter = self._cutters.pop(node, None)
-            if cutter is not None and node not in self._lent and self.is_running:
-                cutter.__ray_terminate__.remote()  # after the cuts that it still has to make
-            self._lent.discard(node)
+        with self._lock:
+            self._groups.pop(group, None)
+            used = {node for nodes in self._groups.values() for node in (self.node, *nodes)}
+            for node in self._cutters.keys() - used:
+                cutter = self._cutters.pop(node)
+                if node not in self._lent and self.is_running:
+                    cutter.__ray_terminate__.remote()  # after the cuts that it still has to make
+                self._lent.discard(node)
 
     def _cutter(self, node: Node) -> Any:
         if (cutter := self._cutters.get(node)) is None:

@@ -1,10 +1,11 @@
 """Workers on other nodes than the driver's, and nodes that come and go."""
 
+import operator
 import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import ray
@@ -62,6 +63,20 @@ class TestNodesThatComeAndGo:
             with starting.result() as group:
                 assert group.everywhere(place)[0][0] == node.node_id and cutters() == 2
             eventually(lambda: cutters() == 1, 60)
+        cluster.remove_node(node)
+
+    def test_a_cut_that_is_asked_for_while_the_nodes_last_group_closes_is_made(self, cluster):
+        node = cluster.add_node(num_cpus=0, num_gpus=1)
+        with ThreadPoolExecutor(1) as thread, WorkerGroup(Probe, 1, gpus=1) as group:
+
+            class ClosesTheGroup:
+                def __reduce__(self):
+                    wait([thread.submit(group.close)], timeout=5)
+                    return operator.itemgetter, (slice(2),)
+
+            store = group._runtime.scheduler.backend.store
+            assert store.get([store.derive(b"rows", node.node_id, ClosesTheGroup())]) == [b"ro"]
+        eventually(lambda: cutters() == 0, 60)
         cluster.remove_node(node)
 
     def test_a_group_that_reserves_nothing_outlives_a_far_worker_and_its_node(
