@@ -32,6 +32,7 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):  # Each core has a process already.
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"  # A subprocess then rounds as this one does.
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  Else the other tests starve them.
 
 
 def pytest_collection_finish():
@@ -43,13 +44,14 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """There is one Ray at a time, so one process runs the tests that need it, beside the others.
 
-    Those that start a Ray of their own come last, so that the shared one starts once.
+    Those that start a Ray of their own come first, so that the shared one starts once. They wait
+    much, which leaves the cores to the other process.
     """
     for item in items:
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
     alone = {item.module for item in items if "no_shared_ray" in item.fixturenames}
-    items.sort(key=lambda item: item.module in alone)
+    items.sort(key=lambda item: item.module not in alone)
 
 
 @pytest.hookimpl(wrapper=True)

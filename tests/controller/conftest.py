@@ -1,5 +1,7 @@
 """Groups that the tests of both backends share, since one on Ray takes seconds to start."""
 
+import signal
+
 import pytest
 
 from controller import WorkerGroup
@@ -36,6 +38,14 @@ def two(probes, backend):
 def on_ray(backend):
     if backend != "ray":
         pytest.skip("the local backend runs one worker at a time")
+
+
+@pytest.fixture
+def heeds_ctrl_c():
+    """A suite that is started in the background ignores the signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="package")

@@ -390,6 +390,7 @@ def test_a_stream_whose_units_were_all_skipped_raises(local, caplog):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.usefixtures("heeds_ctrl_c")
 def test_ctrl_c_at_any_line_of_next_loses_no_batch_and_no_metric(local):
     def measured(i):
         return local.generate.submit(prompt_at(i))
@@ -426,8 +427,4 @@ def test_ctrl_c_at_any_line_of_next_loses_no_batch_and_no_metric(local):
         )
         return moment <= 0
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert next(moment for moment in range(1, 10_000) if not run(moment)) > 200
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    assert next(moment for moment in range(1, 10_000) if not run(moment)) > 200

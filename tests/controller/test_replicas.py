@@ -146,6 +146,7 @@ def test_a_group_whose_state_no_newcomer_could_have_does_not_grow(copies, sets_s
     assert copies.replicas == 3
 
 
+@pytest.mark.usefixtures("heeds_ctrl_c")
 def test_ctrl_c_in_a_resize_that_waits_for_another_threads_call_changes_nothing(copies):
     is_planning = threading.Event()
 

@@ -11,8 +11,6 @@ import socket
 import sys
 from pathlib import Path
 
-SLOW_IMPORTS = "numpy", "torch", "tensordict", "torch.distributed.tensor", "hypothesis", "pytest"
-
 
 def accept_in_a_fork(path):
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -42,15 +40,18 @@ def become_the_worker(connection):
         os.close(file)
     os.setpgid(0, 0)  # Ray gives each worker a process group of its own.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    sys.modules["numpy"].random.seed()
-    sys.modules["torch"].seed()
+    if "torch" in sys.modules:
+        sys.modules["numpy"].random.seed()
+        sys.modules["torch"].seed()
+    else:
+        connection.set_inheritable(True)  # The script of the setup goes on as another program.
     connection.detach()  # It stays open until the process has ended.
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 if __name__ == "__main__":
     gc.disable()
-    for name in SLOW_IMPORTS:
+    for name in sys.argv[2:]:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
