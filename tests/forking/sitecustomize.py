@@ -3,8 +3,8 @@
 Importing it takes a worker three seconds, and the tests start hundreds. Python runs this file at
 its start, since `conftest.py` puts this folder on PYTHONPATH. A process that Ray starts as a worker
 then hands its command line, environment and output to `server.py`, and lives as long as the fork
-that runs them. Ray itself is imported anew in each worker, and runs unchanged. Before each worker Ray
-runs a script that sets its variables, and that script is forked from a process that has Ray.
+that runs them. Ray itself is imported anew in each worker, and runs unchanged. Before each
+worker Ray runs a script that sets its variables, which is forked from a process that has Ray.
 
 A test marked `cold` gets workers that start as a user's do.
 """
