@@ -44,14 +44,16 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """There is one Ray at a time, so one process runs the tests that need it, beside the others.
 
-    Those that start a Ray of their own come first, so that the shared one starts once. They wait
-    much, which leaves the cores to the other process.
+    So that the shared Ray starts once, a module with a Ray of its own comes first or last. It comes
+    last if its workers start cold, which needs both cores, since the other process has then ended.
     """
     for item in items:
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
     alone = {item.module for item in items if "no_shared_ray" in item.fixturenames}
-    items.sort(key=lambda item: item.module not in alone)
+    cold = {item.module for item in items if item.get_closest_marker("cold")}
+    places = {module: 1 if module in cold else -1 for module in alone}
+    items.sort(key=lambda item: places.get(item.module, 0))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,16 +17,16 @@ from tests.controller.probe import echo, fail_on, wait_for
 from tests.dataproto.test_container import tensors
 
 
-def test_thousands_of_calls_may_wait_at_once(on_ray, two, tmp_path):
+def test_a_chain_of_waiting_calls_may_be_deeper_than_pythons_stack(on_ray, two, tmp_path):
     def add_one(worker, data):
         return tensors(x=data.batch["x"] + 1)
 
     two.everywhere.submit(lambda worker: wait_for(tmp_path / "go"))
     future = tensors(x=[0, 1])
-    for _ in range(2000):
+    for _ in range(1200):
         future = two.rows.submit(add_one, future)
     (tmp_path / "go").touch()
-    assert future.get().batch["x"].tolist() == [2000, 2001]
+    assert future.get().batch["x"].tolist() == [1200, 1201]
 
 
 def test_a_call_that_waits_keeps_its_arguments_and_its_place(on_ray, four, two, tmp_path):
