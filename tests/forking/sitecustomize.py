@@ -42,8 +42,6 @@ def run_in_a_fork(folder, script):
     os._exit(0)
 
 
-if (script := os.path.basename(sys.argv[0])) in IMPORTS and (
-    folder := os.environ.get("TEST_FORKS")
-):
-    if not os.path.exists(os.path.join(folder, "cold")):
-        run_in_a_fork(folder, script)
+script, folder = os.path.basename(sys.argv[0]), os.environ.get("TEST_FORKS")
+if script in IMPORTS and folder and not os.path.exists(os.path.join(folder, "cold")):
+    run_in_a_fork(folder, script)

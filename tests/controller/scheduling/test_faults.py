@@ -54,6 +54,7 @@ def check_broken_until_restart(group, error):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.ray
+@pytest.mark.usefixtures("heeds_ctrl_c")
 def test_after_ctrl_c_a_call_has_reached_every_rank_or_none(group):
     for _ in interrupt_repeatedly(lambda: group.everywhere(all_reduce, 1), 100):
         assert group.everywhere(all_reduce, 100) == [200, 200]

@@ -17,16 +17,16 @@ from tests.controller.probe import echo, fail_on, wait_for
 from tests.dataproto.test_container import tensors
 
 
-def test_a_chain_of_waiting_calls_may_be_deeper_than_pythons_stack(on_ray, two, tmp_path):
+def test_thousands_of_calls_may_wait_at_once(on_ray, two, tmp_path):
     def add_one(worker, data):
         return tensors(x=data.batch["x"] + 1)
 
     two.everywhere.submit(lambda worker: wait_for(tmp_path / "go"))
     future = tensors(x=[0, 1])
-    for _ in range(1200):
+    for _ in range(2000):
         future = two.rows.submit(add_one, future)
     (tmp_path / "go").touch()
-    assert future.get().batch["x"].tolist() == [1200, 1201]
+    assert future.get().batch["x"].tolist() == [2000, 2001]
 
 
 def test_a_call_that_waits_keeps_its_arguments_and_its_place(on_ray, four, two, tmp_path):
@@ -114,7 +114,10 @@ def test_a_users_objects_are_not_pickled_on_a_schedulers_thread(two):
 
 
 def interrupt_repeatedly(action, times):
-    """Repeat `action` until a real Ctrl-C arrives at a random moment, and yield after each."""
+    """Repeat `action` until a real Ctrl-C arrives at a random moment, and yield after each.
+
+    The test needs the fixture `heeds_ctrl_c`.
+    """
     delays, sent = queue.SimpleQueue(), []
 
     def press():
@@ -124,8 +127,6 @@ def interrupt_repeatedly(action, times):
             sent.append(None)
 
     threading.Thread(target=press, daemon=True).start()
-    # A suite that is started in the background ignores the signal.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for number in range(times):
             with contextlib.suppress(KeyboardInterrupt):
@@ -138,10 +139,10 @@ def interrupt_repeatedly(action, times):
             yield
     finally:
         delays.put(None)
-        signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.usefixtures("heeds_ctrl_c")
 def test_a_group_is_usable_after_ctrl_c_at_any_moment(two):
     def action():
         two.rows(echo, two.queued.submit(echo, make(range(3), [])))
